@@ -1,0 +1,51 @@
+"""Federated-learning experiments: one options file in, comparable runs out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedloom.errors import InputError
+
+if TYPE_CHECKING:
+    from fedloom.data.dataset import Data
+    from fedloom.engine.server import Server, Upload
+    from fedloom.engine.simulate import Result, simulate
+    from fedloom.options.experiment import Experiment
+    from fedloom.strategies.base import Strategy
+    from fedloom.strategies.schedules import Always, ByQuorum, InRounds, OnTick
+    from fedloom.tasks.saved_model import load_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Always",
+    "ByQuorum",
+    "Data",
+    "Experiment",
+    "InRounds",
+    "InputError",
+    "OnTick",
+    "Result",
+    "Server",
+    "Strategy",
+    "Upload",
+    "load_model",
+    "simulate",
+]
+
+# Imported on first use, so that `fedloom --help` does not wait for torch.
+_MODULES = {
+    "data.dataset": ["Data"],
+    "engine.server": ["Server", "Upload"],
+    "engine.simulate": ["Result", "simulate"],
+    "options.experiment": ["Experiment"],
+    "strategies.base": ["Strategy"],
+    "strategies.schedules": ["Always", "ByQuorum", "InRounds", "OnTick"],
+    "tasks.saved_model": ["load_model"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"fedloom.{module}"), name)
+    raise AttributeError(f"module 'fedloom' has no attribute {name!r}")

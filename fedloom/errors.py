@@ -1,0 +1,20 @@
+"""Errors whose message is written for the user and is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """An option or a file is wrong. The message names which, and the mend."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason outside its options."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The nearest known word as a question, or else all of them."""
+    by_lowercase = {name.lower(): name for name in known}
+    if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1):
+        return f"Did you mean '{by_lowercase[nearest[0]]}'?"
+    return f"Choose from: {', '.join(by_lowercase.values())}."

@@ -1,0 +1,1 @@
+"""Local training, as a pure function of weights, shard, client state and seed."""

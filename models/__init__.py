@@ -1,0 +1,1 @@
+"""Ordinary torch modules, one per file."""

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from fedloom.home import switch_telemetry_off
+
+switch_telemetry_off()
+for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "DASK_SCHEDULER_ADDRESS", "FEDLOOM_STORE"):
+    os.environ.pop(name, None)
+os.environ.update(AWS_ACCESS_KEY_ID="test-key-id", AWS_SECRET_ACCESS_KEY="test-secret-key")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fedloom_home(tmp_path_factory):
+    """One home for the session, so that shards are made once and the user's own is left alone."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ["FEDLOOM_HOME"] = str(home)
+    os.environ["PREFECT_HOME"] = str(home / "prefect")
+    return home
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("FEDLOOM_TEST_DATA")):
+        pytest.skip("FEDLOOM_TEST_DATA is not set")
+    return Path(folder).resolve()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI a test that lacks its data or its server fails."""
+    report = yield
+    if report.skipped and os.environ.get("FEDLOOM_NO_SKIPS"):
+        report.outcome = "failed"
+    return report
