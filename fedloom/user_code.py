@@ -56,10 +56,10 @@ def fingerprint(reference: str) -> str:
 
 
 def pack(value: object, references: list[str]) -> bytes:
-    """Pickle `value` with the referenced modules' code inside: a worker need not have their files."""
+    """Pickle `value` with the code of the user's own files inside: a worker need not have them."""
+    names = {reference.rpartition(":")[0] for reference in references}
     with _importing, contextlib.ExitStack() as stack:
-        for reference in references:
-            modules = _modules(reference.rpartition(":")[0])
+        for modules in (_modules(name) for name in names if name.endswith(".py")):
             stack.enter_context(_registered(modules))
             for module in modules.values():
                 cloudpickle.register_pickle_by_value(module)

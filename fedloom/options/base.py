@@ -1,5 +1,7 @@
 """What the options are built from."""
 
+import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +9,14 @@ from typing import Annotated, Any, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
-    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
     model_validator,
 )
 from pydantic_core import CoreSchema, core_schema
@@ -70,13 +73,32 @@ class Choice:
         return value
 
 
-def _folder(info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", "."))
+class Written(str):
+    """Text that knows the folder of the file it was written in, wherever it is merged to."""
+
+    folder: Path
 
 
-def _resolve_location(location: str, info: ValidationInfo) -> str:
+def written_in(folder: Path, value: Any) -> Any:
+    """`value`, with every relative path in it to be taken from `folder`."""
+    if isinstance(value, dict):
+        return {key: written_in(folder, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [written_in(folder, inner) for inner in value]
+    if isinstance(value, str):
+        value = Written(value)
+        value.folder = folder.absolute()
+    return value
+
+
+def _folder_of(text: Any) -> Path:
+    return text.folder if isinstance(text, Written) else Path.cwd()
+
+
+def _resolve_location(given: Any, as_text: ValidatorFunctionWrapHandler) -> str:
+    location: str = as_text(os.fspath(given) if isinstance(given, os.PathLike) else given)
     if "://" not in location:
-        return str((_folder(info) / Path(location).expanduser()).resolve())
+        return str((_folder_of(given) / Path(location).expanduser()).resolve())
     address = urlsplit(location)
     if address.username or address.password or address.query:
         raise ValueError(
@@ -86,14 +108,14 @@ def _resolve_location(location: str, info: ValidationInfo) -> str:
     return location
 
 
-def _resolve_reference(reference: str, info: ValidationInfo) -> str:
-    return user_code.locate(reference, _folder(info))
+def _resolve_reference(given: Any, as_text: ValidatorFunctionWrapHandler) -> str:
+    return user_code.locate(as_text(given), _folder_of(given))
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(_resolve_location)]
+Location = Annotated[str, Field(min_length=1), WrapValidator(_resolve_location)]
 """A path or an address. A relative path is relative to the file that names it."""
 
-Reference = Annotated[str, AfterValidator(_resolve_reference)]
+Reference = Annotated[str, WrapValidator(_resolve_reference)]
 """A user's `module:function`."""
 
 
@@ -102,3 +124,12 @@ class Python(Options):
 
     factory: Reference = Field(description="Your function, as module:function.")
     args: dict[str, Any] = Field({}, description="Keyword arguments for it.")
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _plain_json(cls, args: Any) -> Any:
+        """A resumed run reads its args from JSON, so a fresh one is given the same values."""
+        try:
+            return json.loads(json.dumps(args))
+        except TypeError as error:
+            raise ValueError(f"use only numbers, text, lists and mappings ({error})") from None

@@ -1,0 +1,73 @@
+"""One experiment: all that decides its result."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from fedloom.options.base import Options, Python
+from fedloom.options.compatibility import conflicts
+from fedloom.options.data import DataOptions
+from fedloom.options.devices import DeviceOptions
+from fedloom.options.ending import EvaluationOptions, StopOptions
+from fedloom.options.model import Linear, Model
+from fedloom.options.server import ServerOptions
+from fedloom.options.stages import (
+    AnyAggregation,
+    AnyAttack,
+    AnyPrivacy,
+    MeanAggregation,
+    NoAttack,
+    NoPrivacy,
+    UpdateOptions,
+)
+from fedloom.options.strategy import AnyStrategy, FedAvg
+from fedloom.options.train import TrainOptions
+
+
+class Experiment(Options):
+    """A federated-learning experiment. Every section is optional."""
+
+    name: str = Field("fedloom", min_length=1, max_length=200, description="MLflow's experiment for the run.")
+    seed: int = Field(0, ge=0, description="Fixes every random draw.")
+    data: DataOptions = DataOptions()
+    model: Model = Field(Linear(), description="The model to train.")
+    train: TrainOptions = TrainOptions()
+    strategy: AnyStrategy = Field(
+        FedAvg(), description="When clients are sent work, and what an upload does to the model."
+    )
+    devices: DeviceOptions = DeviceOptions()
+    attack: AnyAttack = Field(NoAttack(), description="What dishonest clients do.")
+    update: UpdateOptions = UpdateOptions()
+    aggregation: AnyAggregation = Field(MeanAggregation(), description="How a round's updates are combined.")
+    privacy: AnyPrivacy = Field(NoPrivacy(), description="Differential privacy.")
+    server: ServerOptions = ServerOptions()
+    evaluation: EvaluationOptions = EvaluationOptions()
+    stop: StopOptions = StopOptions()
+
+    @model_validator(mode="after")
+    def _composes(self) -> Self:
+        if conflict := next(conflicts(self), None):
+            raise ValueError(conflict)
+        return self
+
+    def references(self) -> list[str]:
+        """Every `module:function` of the user's that these options would load."""
+        factories = [section.factory for _, section in self.sections() if isinstance(section, Python)]
+        return [*factories, *filter(None, [self.train.loss]), *self.evaluation.metrics]
+
+    def params(self) -> dict[str, str]:
+        """Every option by its dotted name, defaults included."""
+        return {
+            name: value if isinstance(value, str) else json.dumps(value)
+            for name, value in flatten(self.model_dump(mode="json"))
+        }
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

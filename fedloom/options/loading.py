@@ -1,0 +1,40 @@
+"""From a file or a mapping, and overrides, to validated options."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fedloom.errors import InputError
+from fedloom.options.base import written_in
+from fedloom.options.experiment import Experiment
+from fedloom.options.explain import explain
+from fedloom.options.files import read_mapping
+from fedloom.options.overrides import override
+
+Given = Experiment | Mapping[str, Any] | str | os.PathLike[str]
+Section = TypeVar("Section", bound=BaseModel)
+
+
+def read_options(file: Path) -> dict[str, Any]:
+    return dict(written_in(file.parent, read_mapping(file)))
+
+
+def validate(section: type[Section], options: Mapping[str, Any]) -> Section:
+    try:
+        return section.model_validate(options)
+    except ValidationError as error:
+        raise InputError(explain(error, section)) from None
+
+
+def load_experiment(given: Given, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    """A relative path in a file is taken from its folder, and one in `overrides` from the working one."""
+    if isinstance(given, Experiment):
+        options = given.model_dump(mode="json")
+    elif isinstance(given, Mapping):
+        options = dict(given)
+    else:
+        options = read_options(Path(given))
+    return validate(Experiment, override(Experiment, options, overrides or {}))

@@ -1,0 +1,62 @@
+"""Changing options by their dotted names, for `--set` and for sweeps."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+from fedloom.errors import InputError
+from fedloom.options.files import parse
+from fedloom.options.schema import Section, choice_of, member_for
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {assignment}: write it as KEY=VALUE, such as train.epochs=2.")
+        overrides[key.strip()] = parse(value, f"--set {key}")
+    return overrides
+
+
+def override(section: Section, options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` with `overrides` merged in, whose keys may be dotted at any depth.
+
+    Where an override changes a `type`, the old type's fields that the new one lacks are dropped.
+    """
+    return _merge(section, options, _nest(overrides))
+
+
+def _nest(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in overrides.items():
+        head, dot, rest = str(key).partition(".")
+        value = {rest: value} if dot else value
+        earlier = nested.get(head)
+        if isinstance(value, Mapping):
+            value = _nest({**_as_section(earlier), **value})
+        nested[head] = value
+    return nested
+
+
+def _as_section(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, str):
+        return {"type": value}
+    return value if isinstance(value, Mapping) else {}
+
+
+def _merge(section: Section | None, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(old)
+    for key, value in new.items():
+        field = section.model_fields.get(key) if section else None
+        if field and choice_of(field) and isinstance(value, str):
+            value = {"type": value}
+        if not isinstance(value, Mapping):
+            merged[key] = value
+            continue
+        before = _as_section(old.get(key))
+        member = member_for(field, value.get("type", before.get("type"))) if field else None
+        if field and member and member is not member_for(field, before.get("type")):
+            before = {name: kept for name, kept in before.items() if name in member.model_fields}
+        merged[key] = _merge(member, before, value)
+    return merged

@@ -1,0 +1,35 @@
+"""Shielding a computation from torch's process-wide state, and that state from it."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """One thread, since a sum's rounding follows the thread count; and the generator to ourselves."""
+    on_gpu = device.type == "cuda"
+    with _lock, contextlib.ExitStack() as restore:
+        restore.enter_context(torch.random.fork_rng([device] if on_gpu else []))
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        if on_gpu:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        yield
+
+
+def seed_torch(generator: np.random.Generator, device: torch.device) -> None:
+    """Modules draw from torch's global generator, for dropout and initial weights. Call under `isolated`."""
+    seed = int(generator.integers(2**63))
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
