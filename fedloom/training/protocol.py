@@ -31,7 +31,10 @@ class Problem:
 
     def inputs(self, x: Array) -> Tensor:
         """Stored rows as the model takes them, on the device."""
-        rows = torch.tensor(x, device=self.device)
+        return self.decoded(torch.tensor(x, device=self.device))
+
+    def decoded(self, rows: Tensor) -> Tensor:
+        """The same for stored rows that are on the device already. It may overwrite them."""
         if self.spec.vocabulary is not None:
             return rows.long()
         return rows.float() if self.divisor == 1 else rows.float().div_(self.divisor)
