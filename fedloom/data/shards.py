@@ -1,12 +1,25 @@
 """Sharded data as training sees it: a few memory-mapped arrays and an index."""
 
+import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from fedloom.data.folders import built_once, cache_folder
+from fedloom.errors import InputError
 from fedloom.numeric import Array
+from fedloom.store import Store
+
+FORMAT = 1
+"""Raise it whenever the same files and options would give other shards."""
+
+MANIFEST = "manifest.json"
+CLIENT_NAMES = "clients.json"
+SPLITS = ("train", "validation", "test")
+ARRAYS = ("x", "y", "offsets")
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,11 @@ class Shards:
     def clients(self) -> int:
         return len(self.train.offsets) - 1
 
+    def client_names(self) -> list[str]:
+        """The source's name for each client, or else its number."""
+        names = json.loads((local_folder(self.url) / CLIENT_NAMES).read_bytes())
+        return names or [str(client) for client in range(self.clients)]
+
     def label_counts(self) -> Array:
         """Training examples by client and class. Only under classification."""
         owners = np.repeat(np.arange(self.clients), self.train.sizes)
@@ -71,3 +89,52 @@ class Shards:
             owners * self.spec.outputs + self.train.y, minlength=self.clients * self.spec.outputs
         )
         return cells.reshape(self.clients, self.spec.outputs)
+
+
+@lru_cache(maxsize=16)
+def open_shards(url: str) -> Shards:
+    """Map the shards at `url`. Those on S3 are copied to this machine once."""
+    store, folder = Store(url), local_folder(url)
+    if not is_whole(folder):
+        if store.is_local or not store.exists(MANIFEST):
+            raise InputError(
+                f"The shards at {url} are missing or damaged. Running the experiment remakes them."
+            )
+        built_once(folder, lambda draft: _copy(store, draft), is_whole)
+
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    spec = manifest["spec"]
+    train, validation, test = (
+        # A plain view, since indexing a np.memmap is several times slower.
+        Split(*(np.asarray(np.load(folder / f"{split}_{name}.npy", mmap_mode="r")) for name in ARRAYS))
+        for split in SPLITS
+    )
+    return Shards(
+        url=url,
+        digest=folder.name,
+        spec=Spec(**spec | {"input_shape": tuple(spec["input_shape"])}),
+        train=train,
+        validation=validation,
+        test=test,
+        divisor=manifest["divisor"],
+        labels=tuple(manifest["labels"]),
+        preprocessing=manifest["preprocessing"],
+        notes=tuple(manifest["notes"]),
+    )
+
+
+def local_folder(url: str) -> Path:
+    return Path(url) if Store(url).is_local else cache_folder("shards") / url.rpartition("/")[2]
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / MANIFEST).read_bytes())["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _copy(store: Store, folder: Path) -> None:
+    for name in [*json.loads(store.read(MANIFEST))["sizes"], MANIFEST]:
+        store.get_file(name, folder / name)

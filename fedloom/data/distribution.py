@@ -1,0 +1,60 @@
+"""How the examples lie across the clients, as a table that fits a terminal."""
+
+import numpy as np
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from fedloom.data.shards import Shards
+from fedloom.data.wording import count
+from fedloom.numeric import Array
+
+_CLIENTS_SHOWN = 12
+_CLASSES_SHOWN = 3
+
+
+def distribution_table(shards: Shards) -> Table:
+    """A row for each of the first clients, and one for all of them together."""
+    sizes = shards.train.sizes
+    splits = {"train": shards.train, "validation": shards.validation, "test": shards.test}
+    splits = {name: split for name, split in splits.items() if len(split)}
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        caption=f"{count(shards.clients, 'client')}. Training examples each: "
+        f"least {sizes.min():,}, median {np.median(sizes):,.0f}, most {sizes.max():,}.",
+        caption_justify="left",
+    )
+    table.add_column("client", max_width=24, no_wrap=True)
+    for name in splits:
+        table.add_column(name, justify="right")
+    for name in _summary(shards, shards.train.y[:1]):
+        table.add_column(name, justify="left" if name == "commonest" else "right")
+
+    def add_row(name: str, counts: list[int], y: Array, style: str = "") -> None:
+        cells = [name, *(f"{number:,}" for number in counts), *_summary(shards, y).values()]
+        # As Text, so that brackets in the user's names are not read as markup.
+        table.add_row(*map(Text, cells), style=style)
+
+    offsets = shards.train.offsets
+    for client, name in enumerate(shards.client_names()[:_CLIENTS_SHOWN]):
+        y = shards.train.y[offsets[client] : offsets[client + 1]]
+        add_row(name, [split.sizes[client] for split in splits.values()], y)
+    if shards.clients > _CLIENTS_SHOWN:
+        table.add_row(f"… {shards.clients - _CLIENTS_SHOWN:,} more", style="dim")
+    add_row("all", [len(split) for split in splits.values()], shards.train.y, "bold")
+    return table
+
+
+def _summary(shards: Shards, y: Array) -> dict[str, str]:
+    if shards.spec.task == "regression":
+        return {"target mean": f"{y.mean(dtype=float):.4g}", "deviation": f"{y.std(dtype=float):.4g}"}
+    counts = np.bincount(y.ravel())
+    if shards.spec.task == "next_token":
+        return {"tokens": f"{y.size:,}", "distinct": f"{np.count_nonzero(counts):,}"}
+    commonest = [label for label in np.argsort(-counts, kind="stable")[:_CLASSES_SHOWN] if counts[label]]
+    shares = (f"{_visible(shards.labels[label])}: {counts[label] / len(y):.0%}" for label in commonest)
+    return {"classes": str(np.count_nonzero(counts)), "commonest": "  ".join(shares)}
+
+
+def _visible(label: str) -> str:
+    return label if label.strip() else repr(label)

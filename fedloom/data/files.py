@@ -1,0 +1,111 @@
+"""A source's files, once they are on this machine."""
+
+import gzip
+import hashlib
+import io
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from fedloom.data import limits
+from fedloom.errors import InputError
+
+Progress = Callable[[str, int, int | None], None]
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    """Its path within the source."""
+    path: Path
+    origin: str
+    """Where the user knows it to be, for messages."""
+
+    def __str__(self) -> str:
+        return self.origin
+
+    def open(self, limit: int = limits.FILE_BYTES) -> io.BufferedReader:
+        """Its content, unpacked if it is gzipped, whatever its name says."""
+        try:
+            limits.check_size(self.origin, self.path.stat().st_size, limit)
+            stream = self.path.open("rb")
+        except OSError as error:
+            raise InputError(f"Cannot read {self}: {error.strerror}.") from None
+        if not stream.peek(2).startswith(b"\x1f\x8b"):
+            return stream
+        return io.BufferedReader(_Gunzipped(stream, self.origin, limit))
+
+    def read(self) -> bytes:
+        with self.open(limits.IN_MEMORY_BYTES) as stream:
+            return stream.read()
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A source's files on this machine."""
+
+    files: tuple[File, ...] = ()
+    test_files: tuple[File, ...] = ()
+    tokenizer: File | None = None
+    digest: str = ""
+    """A hash of their names and content, and not of where they lie."""
+    notes: tuple[str, ...] = ()
+
+
+class _Gunzipped(io.RawIOBase):
+    def __init__(self, packed: io.BufferedReader, origin: str, limit: int) -> None:
+        self._packed, self._origin, self._limit = packed, origin, limit
+        self._unpacked = gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._unpacked.readinto(buffer)
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            raise InputError(f"{self._origin} is truncated or damaged. Copy or download it again.") from None
+        limits.check_expansion(self._origin, self._packed.tell(), self._unpacked.tell())
+        limits.check_size(self._origin, self._unpacked.tell(), self._limit)
+        return count
+
+    def close(self) -> None:
+        self._packed.close()
+        super().close()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def plain_name(name: str) -> PurePosixPath:
+    """A file's name without a .gz ending."""
+    return PurePosixPath(re.sub(r"(?i)\.gz$", "", name))
+
+
+def with_suffix(names: list[str], *suffixes: str) -> list[str]:
+    return [name for name in names if plain_name(name).suffix.lower() in suffixes]
+
+
+def is_litter(name: str) -> bool:
+    """What operating systems and editors leave in folders."""
+    return any(
+        part.startswith((".", "~$")) or part.endswith("~") or part.lower() in _LITTER
+        for part in name.split("/")
+    )
+
+
+def is_about_the_data(name: str) -> bool:
+    return plain_name(name).stem.lower() in ("readme", "license", "licence")
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key under which site2 comes before site10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))], name
+
+
+_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r"}

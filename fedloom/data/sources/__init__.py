@@ -1,0 +1,26 @@
+"""A reader per kind of source, imported only when a run asks for it."""
+
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from fedloom.data.dataset import Dataset
+from fedloom.data.files import Fetched
+from fedloom.options.data import Source
+
+_SHARED_MODULES = {"fashion_mnist": "mnist", "leaf_synthetic": "synthetic", "fedprox_synthetic": "synthetic"}
+
+
+class Reader(Protocol):
+    """What each module here has. One that generates its data has only `read`."""
+
+    EXPECTED: str
+    """What the source's folder must hold, in words."""
+
+    def choose(self, names: list[str]) -> list[str]:
+        """Which of a folder's files to read."""
+
+    def read(self, source: Any, fetched: Fetched, seed: int) -> Dataset: ...
+
+
+def reader_of(source: Source) -> Reader:
+    return cast(Reader, import_module(f"{__name__}.{_SHARED_MODULES.get(source.type, source.type)}"))
