@@ -1,0 +1,28 @@
+"""Buffers, such as BatchNorm's statistics. They are averaged, and pass through no stage or optimizer."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedloom.numeric import Array
+
+
+@dataclass
+class BufferMean:
+    """A running weighted mean, in which integer counters take the maximum."""
+
+    is_counter: Array
+    weight: float = 0.0
+    _total: Array = field(default_factory=lambda: np.zeros(()))
+    _highest: Array = field(default_factory=lambda: np.full((), -np.inf))
+
+    def add(self, buffers: Array, weight: float) -> None:
+        if weight and buffers.size:
+            self.weight += weight
+            self._total = self._total + weight * buffers
+            self._highest = np.maximum(self._highest, buffers)
+
+    def result(self) -> Array:
+        if not self.is_counter.size:
+            return np.empty(0)
+        return np.where(self.is_counter, self._highest, self._total / self.weight)

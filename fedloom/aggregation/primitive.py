@@ -1,0 +1,84 @@
+"""Aggregation as zero, accumulate, merge and report, after TensorFlow Federated.
+
+A cohort accumulates on its worker, partial totals merge in a tree, and `report` runs once, at the root.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from fedloom.numeric import Array
+
+Total = TypeVar("Total")
+T = TypeVar("T")
+
+FAN_IN = 4
+
+
+class NothingToReport(Exception):
+    """A total has no result, as a mean of no weight has none. A run skips that round."""
+
+
+class Aggregator(Protocol[Total]):
+    def zero(self) -> Total: ...
+
+    def accumulate(self, total: Total, client: int, value: Array, weight: float) -> Total:
+        """May reuse the memory of `total`."""
+
+    def merge(self, first: Total, second: Total) -> Total:
+        """Leaves both unchanged, so that it can be retried."""
+
+    def report(self, total: Total) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Σ weight × value."""
+
+    size: int
+    dtype: type[np.floating] = np.float32
+
+    def zero(self) -> Array:
+        return np.zeros(self.size, self.dtype)
+
+    def accumulate(self, total: Array, client: int, value: Array, weight: float) -> Array:
+        total += value if weight == 1 else value * float(weight)
+        return total
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return np.asarray(first + second)
+
+    def report(self, total: Array) -> Array:
+        return total
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Σ weight × value / Σ weight. It divides only at the root, so it is never a mean of means."""
+
+    sum: Sum
+
+    def zero(self) -> tuple[Array, float]:
+        return self.sum.zero(), 0.0
+
+    def accumulate(self, total: tuple[Array, float], client: int, value: Array, weight: float) -> tuple[Array, float]:
+        return self.sum.accumulate(total[0], client, value, weight), total[1] + weight
+
+    def merge(self, first: tuple[Array, float], second: tuple[Array, float]) -> tuple[Array, float]:
+        return self.sum.merge(first[0], second[0]), first[1] + second[1]
+
+    def report(self, total: tuple[Array, float]) -> Array:
+        if not total[1]:
+            raise NothingToReport("the updates have no weight")
+        return total[0] / float(total[1])
+
+
+def tree_top(leaves: Sequence[T], merge: Callable[[Sequence[T]], T]) -> list[T]:
+    """Merge neighbours, level by level, until FAN_IN or fewer are left. The tree follows their count alone."""
+    level = list(leaves)
+    while len(level) > FAN_IN:
+        groups = [level[start : start + FAN_IN] for start in range(0, len(level), FAN_IN)]
+        level = [merge(group) if len(group) > 1 else group[0] for group in groups]
+    return level

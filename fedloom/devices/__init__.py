@@ -1,0 +1,1 @@
+"""The clients' devices: their speed, their links, their failures, and when they are available."""

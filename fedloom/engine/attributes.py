@@ -1,0 +1,42 @@
+"""A strategy's state is its attributes, so none can be forgotten in a checkpoint."""
+
+from collections import deque
+from typing import Any
+
+from fedloom.engine.codec import encode
+from fedloom.errors import InputError
+from fedloom.options.base import Options
+from fedloom.strategies.base import Strategy
+from fedloom.strategies.schedules import Schedule
+
+
+def attributes_of(strategy: Strategy) -> dict[str, Any]:
+    """All but functions, options and the schedule, which its factory makes again."""
+    attributes = {}
+    for name, value in vars(strategy).items():
+        if callable(value) or isinstance(value, Options | Schedule):
+            continue
+        value = dict(value) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
+        try:
+            encode(value)
+        except TypeError as error:
+            raise InputError(
+                f"The strategy's attribute '{name}' cannot be checkpointed: {error}. Keep numbers, text and arrays, "
+                "in lists, tuples, sets and dicts; draw random numbers from server.random."
+            ) from None
+        attributes[name] = value
+    return attributes
+
+
+def restore_attributes(strategy: Strategy, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        # Refilled in place, a defaultdict keeps its factory and a deque its length.
+        fresh = vars(strategy).get(name)
+        if isinstance(fresh, dict) and isinstance(value, dict):
+            fresh.clear()
+            fresh.update(value)
+        elif isinstance(fresh, deque) and isinstance(value, list):
+            fresh.clear()
+            fresh.extend(value)
+        else:
+            setattr(strategy, name, value)

@@ -1,0 +1,207 @@
+"""A run, in three steps a round: train, aggregate, evaluate. The flow and `simulate` both call these."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+
+import numpy as np
+
+from fedloom.aggregation.buffers import BufferMean
+from fedloom.aggregation.optimizers import ServerOptimizer
+from fedloom.aggregation.primitive import NothingToReport
+from fedloom.data.shards import Shards
+from fedloom.devices.fleet import Fleet
+from fedloom.engine.attributes import attributes_of, restore_attributes
+from fedloom.engine.client_states import ClientStates
+from fedloom.engine.clock import Clock
+from fedloom.engine.ending import Ending, ending_of
+from fedloom.engine.exchange import Exchange
+from fedloom.engine.executor import Executor, InProcess
+from fedloom.engine.placement import place
+from fedloom.engine.round import Round
+from fedloom.engine.server import Server
+from fedloom.engine.state import RunState
+from fedloom.engine.tables import Ledger, count_uploads, totals_row
+from fedloom.errors import InputError, suggestion
+from fedloom.options.devices import DeviceOptions
+from fedloom.options.experiment import Experiment
+from fedloom.options.strategy import Centralized
+from fedloom.store import Store
+from fedloom.strategies.catalogue import build_strategy
+from fedloom.strategies.schedules import ByPoisson
+
+log = logging.getLogger(__name__)
+_FAIRNESS = ["client_accuracy_mean", "client_accuracy_worst_decile"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A run's state, and the checkpoint that it was read from."""
+
+    state: RunState
+    folder: Store
+
+
+class Run:
+    """Making one checks the options against the data, and raises InputError before any training."""
+
+    def __init__(
+        self,
+        options: Experiment,
+        shards: Shards,
+        executor: Executor | None = None,
+        device: str = "cpu",
+        folder: Store | None = None,
+        saved: Saved | None = None,
+    ) -> None:
+        """`folder` is the run's own place in the store, where it has one."""
+        self.options = options
+        self.strategy = strategy = build_strategy(options)
+        self.placement = place(options, shards, strategy, executor or InProcess(), device)
+        workshop = self.placement.workshop
+        self.shards, self.pipeline, self._layout = workshop.shards, workshop.pipeline, workshop.problem.layout
+        if self.pipeline.sampling_rate is not None:
+            strategy.schedule = ByPoisson(self.pipeline.sampling_rate)
+
+        weights, buffers = self.placement.start(saved.folder if saved else None)
+        applied = np.zeros(self.shards.clients, np.int32)
+        self.state = saved.state if saved else RunState(weights, buffers, applied, self.pipeline.initial_state())
+        self.client_states = ClientStates(folder, self.state.clients)
+        self.ledger = Ledger()
+
+        self.clock = Clock(self.state, self._fleet(), self.shards.train.sizes, options.seed)
+        self._open_round()
+        self.server = Server(
+            self.clock,
+            ServerOptimizer(options.server, self._layout),
+            self.client_states,
+            self.pipeline.client_weights,
+            self._layout.is_counter,
+            options.seed,
+        )
+        self._exchange = Exchange(self.placement, self.server, self.clock, self.client_states)
+        self.clock.make_task = self._exchange.make_task
+        strategy.schedule.check(self.clock, self._exchange.duration_us)
+        strategy.on_start(self.server)
+        restore_attributes(strategy, self.state.strategy)
+        attributes_of(strategy)
+        self._check_target()
+        self._evaluation_is_due = False
+
+    @property
+    def ending(self) -> Ending | None:
+        return ending_of(self.state, self.options.stop, self.pipeline.is_spent(self.state.pipeline))
+
+    @property
+    def trainer(self) -> str:
+        """Which trainer it takes, and why."""
+        trainer, reason = self.placement.workshop.chosen_trainer
+        return f"{trainer.name} ({reason})"
+
+    @np.errstate(all="ignore")
+    def train(self) -> None:
+        """Open a round, and send tasks and handle uploads until its schedule ends it."""
+        self._open_round()
+        schedule, clock = self.strategy.schedule, self.clock
+        while not schedule.is_over(clock) and not self.state.divergence:
+            schedule.send(clock)
+            if not schedule.is_over(clock) and (task := clock.advance(schedule.alarm_us(clock))):
+                self._exchange.handle(task)
+
+    @np.errstate(all="ignore")
+    def aggregate(self) -> None:
+        """Close the round."""
+        state, round = self.state, self.clock.round
+        if round.accepted >= self.strategy.schedule.fewest_uploads:
+            with contextlib.suppress(NothingToReport):
+                self.placement.end_round(self.server, self.clock)
+        if not round.stepped:
+            self._skip(round)
+        elif round.buffers.weight and not round.replaced:
+            mixed, share = BufferMean(self._layout.is_counter), self.strategy.buffer_share
+            mixed.add(state.buffers, 1 - share)
+            mixed.add(round.buffers.result(), share)
+            state.buffers = np.where(mixed.is_counter, np.maximum(mixed.result(), state.buffers), mixed.result())
+        self.pipeline.close_round(state.pipeline, round.number, round.aggregate)
+
+        state.round = round.number
+        count_uploads(state, round.rows, self.options.train.epochs)
+        self.ledger.uploads += round.rows
+        if not np.isfinite(state.weights).all():
+            state.divergence = f"the model was not finite after round {round.number}"
+        self._evaluation_is_due = self._is_evaluated(round)
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        is_new = self.state.last_row.get("round", 0) != self.state.round
+        return is_new and (self._evaluation_is_due or self.ending is not None)
+
+    @np.errstate(all="ignore")
+    def evaluate(self) -> None:
+        """Add a row to the history, if one is due."""
+        if not self.evaluation_is_due:
+            return
+        state, round = self.state, self.clock.round
+        evaluation = self.placement.evaluate(self.server)
+        row = self._running_metrics() | evaluation.metrics | evaluation.fairness()
+        if round.loss_weight:
+            row["train_loss"] = round.loss_sum / round.loss_weight
+        state.last_row, state.client_accuracy = row, evaluation.client_accuracy
+        self.ledger.history.append(row)
+
+    def play_round(self) -> None:
+        self.train()
+        self.aggregate()
+        self.evaluate()
+
+    def collect(self) -> Ledger:
+        """The rows since the last call."""
+        ledger, self.ledger = self.ledger, Ledger()
+        return ledger
+
+    def snapshot(self) -> RunState:
+        """The whole state, between two rounds. It shares memory with the run: write it before going on."""
+        strategy, clients = attributes_of(self.strategy), self.client_states.snapshot()
+        return dataclasses.replace(self.state, strategy=strategy, clients=clients)
+
+    def _fleet(self) -> Fleet:
+        devices = self.options.devices
+        if isinstance(self.options.strategy, Centralized):
+            devices = DeviceOptions(ms_per_example=devices.ms_per_example)
+        return Fleet(devices, self.shards.clients, self.options.seed)
+
+    def _open_round(self) -> None:
+        state, buffers = self.state, BufferMean(self._layout.is_counter)
+        make_aggregator = functools.partial(self.pipeline.aggregator, state.pipeline)
+        self.clock.round = Round(state.round + 1, state.time_us, buffers, make_aggregator)
+
+    def _skip(self, round: Round) -> None:
+        log.info("Round %d is skipped: its %d usable uploads made no step.", round.number, round.accepted)
+        self.state.totals.rounds_skipped += 1
+        round.loss_weight = 0
+        round.rows = [row._replace(outcome="discarded") if row.outcome == "applied" else row for row in round.rows]
+
+    def _is_evaluated(self, round: Round) -> bool:
+        evaluation = self.options.evaluation
+        if evaluation.every_s is None:
+            return round.number % (evaluation.every or (10 if self.strategy.schedule.round_is_one_upload else 1)) == 0
+        period_us = max(int(evaluation.every_s * 1e6 + 0.5), 1)
+        return self.state.time_us // period_us > round.opened_us // period_us
+
+    def _running_metrics(self) -> dict[str, float]:
+        own = {name: float(value) for name, value in self.placement.metrics(self.server).items()}
+        return totals_row(self.state) | self.pipeline.metrics(self.state.pipeline) | own
+
+    def _check_target(self) -> None:
+        if not (target := self.options.stop.target):
+            return
+        scored = self.placement.evaluator.names()
+        if self.strategy.own_models(self.server) is not None:
+            prefix = "averaged" if self.strategy.leads_with_own_models else "peers"
+            scored += [f"{prefix}_{name}" for name in scored]
+        known = [*scored, "train_loss", *self._running_metrics(), *_FAIRNESS * ("test_accuracy" in scored)]
+        if target.metric not in known:
+            raise InputError(
+                f"stop.target.metric: this run has no '{target.metric}'. {suggestion(target.metric, known)}"
+            )

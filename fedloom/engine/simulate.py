@@ -1,0 +1,56 @@
+"""A whole run in this process, with no server."""
+
+import contextlib
+import logging
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+
+from fedloom.data.preparation import prepare
+from fedloom.engine.placement import weights_sha256
+from fedloom.engine.run import Run
+from fedloom.engine.tables import clients_table, history_table, uploads_table
+from fedloom.options.loading import Given, load_experiment
+from fedloom.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    status: str
+    """finished, or diverged."""
+    weights: dict[str, torch.Tensor]
+    weights_sha256: str
+    history: pd.DataFrame
+    uploads: pd.DataFrame
+    clients: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return f"<Result: {self.status} after {self.history['round'].iloc[-1]} rounds, {self.weights_sha256[:12]}>"
+
+
+def simulate(options: Given) -> Result:
+    """Run an experiment, given as a mapping, a path or an Experiment. Bad input raises InputError."""
+    experiment = load_experiment(options)
+    shards = prepare(experiment.data, experiment.seed, Store.at())
+    for note in shards.notes:
+        log.warning("%s", note)
+    return finish(Run(experiment, shards))
+
+
+def finish(run: Run) -> Result:
+    with contextlib.closing(run.placement):
+        while not (ending := run.ending):
+            run.play_round()
+        weights = run.placement.state_dict(run.state)
+    if ending.status == "diverged":
+        log.warning("The run diverged: %s.", ending.reason)
+    ledger = run.collect()
+    tables = (
+        history_table(ledger.history),
+        uploads_table(ledger.uploads),
+        clients_table(run.state, run.shards),
+    )
+    return Result(ending.status, weights, weights_sha256(weights), *tables)

@@ -1,0 +1,85 @@
+"""What a run reports: running totals, and the history, uploads and clients tables."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedloom.data.shards import Shards
+from fedloom.engine.round import UploadRow
+from fedloom.engine.state import RunState
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = dict[str, float]
+_FIRST_COLUMNS = [
+    "round",
+    "sim_time_s",
+    "test_accuracy",
+    "test_loss",
+    "train_loss",
+    "bytes_up",
+    "bytes_down",
+    "epsilon",
+]
+
+
+@dataclass
+class Ledger:
+    """Rows that nobody has collected yet. They are output, not state."""
+
+    history: list[Row] = field(default_factory=list)
+    uploads: list[UploadRow] = field(default_factory=list)
+
+
+def count_uploads(state: RunState, rows: Sequence[UploadRow], epochs: int) -> None:
+    totals = state.totals
+    for row in rows:
+        counter = f"uploads_{row.outcome}"
+        setattr(totals, counter, getattr(totals, counter) + 1)
+        totals.client_epochs += epochs
+        if row.outcome != "applied":
+            totals.wasted_epochs += epochs
+            continue
+        totals.participants += not state.applied[row.client]
+        state.applied[row.client] += 1
+        totals.staleness_sum += row.staleness
+        totals.staleness_max = max(totals.staleness_max, row.staleness)
+
+
+def totals_row(state: RunState) -> Row:
+    totals = dataclasses.asdict(state.totals)
+    totals["participation"] = totals.pop("participants") / len(state.applied)
+    totals["staleness_mean"] = totals.pop("staleness_sum") / max(state.totals.uploads_applied, 1)
+    return {"round": state.round, "sim_time_s": state.time_us / 1e6, **totals}
+
+
+def history_table(rows: Sequence[Row]) -> "pd.DataFrame":
+    import pandas as pd
+
+    table = pd.DataFrame(rows)
+    return table.reindex(columns=list(dict.fromkeys([*_FIRST_COLUMNS, *table.columns])))
+
+
+def uploads_table(rows: Sequence[UploadRow]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(rows, columns=UploadRow._fields).astype(UploadRow.__annotations__)
+
+
+def clients_table(state: RunState, shards: Shards) -> "pd.DataFrame":
+    import pandas as pd
+
+    columns = {
+        "client": np.arange(shards.clients),
+        "examples": shards.train.sizes,
+        "validation_examples": shards.validation.sizes,
+        "test_examples": shards.test.sizes,
+        "uploads_applied": state.applied,
+    }
+    if state.client_accuracy is not None:
+        columns["accuracy"] = state.client_accuracy
+    return pd.DataFrame(columns)
