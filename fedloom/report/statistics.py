@@ -1,0 +1,47 @@
+"""Means over seeds, with Student's t intervals."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from fedloom.numeric import Array
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What cannot be known is NaN: the mean of no seeds, and the interval of one."""
+
+    seeds: int = 0
+    mean: float = math.nan
+    margin: float = math.nan
+    """Half the width of the interval."""
+    p_value: float = math.nan
+    """Two-sided, against a mean of zero. Of paired differences, that is the paired t-test."""
+
+
+def estimate(values: Iterable[float]) -> Estimate:
+    sample = np.fromiter(values, float)
+    if len(sample) < 2:
+        return Estimate(len(sample), float(sample[0]) if len(sample) else math.nan)
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        p_value = 2 * special.stdtr(len(sample) - 1, -abs(sample.mean() / _standard_error(sample)))
+        return Estimate(len(sample), float(sample.mean()), float(margin(sample)), float(p_value))
+
+
+def paired_difference(values: Mapping[int, float], baseline: Mapping[int, float]) -> Estimate:
+    """Over the seeds that both have."""
+    return estimate(value - baseline[seed] for seed, value in values.items() if seed in baseline)
+
+
+def margin(samples: Array) -> Array:
+    """Along the first axis, which needs two seeds or more."""
+    return np.asarray(special.stdtrit(len(samples) - 1, (1 + CONFIDENCE) / 2) * _standard_error(samples))
+
+
+def _standard_error(samples: Array) -> Array:
+    return np.asarray(samples.std(axis=0, ddof=1) / math.sqrt(len(samples)))

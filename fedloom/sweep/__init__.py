@@ -1,0 +1,1 @@
+"""From a sweep's options to the runs that it needs."""

@@ -1,0 +1,19 @@
+"""Runs with known figures."""
+
+import numpy as np
+import pandas as pd
+
+from fedloom.report.comparison import Row, Run
+
+
+def run(seed, accuracies, status="finished", seconds=10.0, **columns):
+    """Each round takes `seconds`, 3,000 bytes and 5 client epochs."""
+    rounds = np.arange(1, len(accuracies) + 1)
+    costs = {"sim_time_s": rounds * seconds, "bytes_up": rounds * 1000, "bytes_down": rounds * 2000}
+    history = {"round": rounds, **costs, "client_epochs": rounds * 5, "test_accuracy": accuracies}
+    return Run(seed, status, pd.DataFrame(history | columns))
+
+
+def row(name, finals, **details):
+    """A run per seed that climbs from 0.1 to its final value."""
+    return Row(name, [run(seed, [0.1, final]) for seed, final in enumerate(finals)], **details)
