@@ -29,8 +29,8 @@ _UNREADABLE = (
 )
 
 
-def is_archive(file: File) -> bool:
-    return file.name.lower().endswith(_SUFFIXES)
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
 
 
 def unpacked(archive: File, sha256: str) -> Path:
@@ -64,9 +64,8 @@ def _unpack(archive: File, folder: Path) -> None:
     except (FileExistsError, NotADirectoryError):
         raise InputError(f"{archive} holds {name} twice. Pack it again.") from None
     except _UNREADABLE as error:
-        raise InputError(
-            f"{archive} is truncated, damaged or locked ({str(error).splitlines()[0]}). Copy or download it again."
-        ) from None
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{archive} is truncated, damaged or locked ({cause}). Copy or download it again.") from None
 
 
 def _zip_members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:

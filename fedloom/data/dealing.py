@@ -35,13 +35,9 @@ def partition_of(data: DataOptions, dataset: Dataset) -> Partition:
     has_users = dataset.train.users is not None
     how = data.partition or (Natural() if has_users else Iid(clients=min(Iid().clients, len(dataset.train))))
     if isinstance(how, Natural) and not has_users:
-        raise InputError(
-            f"data.partition: natural needs users, and this {data.source.type} source has none. Use iid."
-        )
+        raise InputError(f"data.partition: natural needs users, and this {data.source.type} source has none. Use iid.")
     if dataset.task != "classification" and not isinstance(how, Natural | Iid | Zipf):
-        raise InputError(
-            f"data.partition: {how.type} needs classes, but the task is {dataset.task}. Use iid or zipf."
-        )
+        raise InputError(f"data.partition: {how.type} needs classes, but the task is {dataset.task}. Use iid or zipf.")
     return how
 
 
@@ -68,9 +64,7 @@ def deal(data: DataOptions, dataset: Dataset, seed: int) -> tuple[Hand, Hand, Ha
     else:
         owners = dataset.test.users if natural else None
         test = Hand.of(dataset.test, np.arange(len(dataset.test)), owners, len(train.sizes))
-    train, validation = _hold_out(
-        train, data.validation_split, dataset.overlap, stream(seed, "validation split")
-    )
+    train, validation = _hold_out(train, data.validation_split, dataset.overlap, stream(seed, "validation split"))
 
     if dataset.overlap and not natural:
         train = partitioned(train.rows)

@@ -11,9 +11,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fedloom.data import limits
+from fedloom.data.wording import some
+from fedloom.decoding import encoding_of
 from fedloom.errors import InputError
 
 Progress = Callable[[str, int, int | None], None]
+"""Is given a file's name, the bytes fetched so far, and their total if that is known."""
+
+_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r"}
+_SPLIT_WORDS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,11 @@ class File:
         if not stream.peek(2).startswith(b"\x1f\x8b"):
             return stream
         return io.BufferedReader(_Gunzipped(stream, self.origin, limit))
+
+    def open_text(self) -> io.TextIOWrapper:
+        with self.open() as stream:
+            encoding = encoding_of(stream, self.origin)
+        return io.TextIOWrapper(self.open(), encoding)
 
     def read(self) -> bytes:
         with self.open(limits.IN_MEMORY_BYTES) as stream:
@@ -94,8 +105,7 @@ def with_suffix(names: list[str], *suffixes: str) -> list[str]:
 def is_litter(name: str) -> bool:
     """What operating systems and editors leave in folders."""
     return any(
-        part.startswith((".", "~$")) or part.endswith("~") or part.lower() in _LITTER
-        for part in name.split("/")
+        part.startswith((".", "~$")) or part.endswith("~") or part.lower() in _LITTER for part in name.split("/")
     )
 
 
@@ -103,9 +113,31 @@ def is_about_the_data(name: str) -> bool:
     return plain_name(name).stem.lower() in ("readme", "license", "licence")
 
 
+def _splits_named(name: str) -> frozenset[str]:
+    return frozenset(re.findall("[a-z]+", name.lower())) & _SPLIT_WORDS
+
+
+def refuse_mixed_splits(names: list[str], location: str) -> None:
+    """A folder of train.csv and test.csv is not two clients, nor are train/ and test/ two classes."""
+    named = [name for name in names if _splits_named(name)]
+    if len({_splits_named(name) for name in named}) > 1:
+        raise InputError(
+            f"data.source.path: {location} holds {some(named)}, which look like a split into training and "
+            "test data. Give the one as path, and the other as test_path."
+        )
+
+
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key under which site2 comes before site10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))], name
 
 
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r"}
+def users_by_file(fetched: Fetched) -> tuple[list[str], list[int]]:
+    """Where each of several files is a user: their names, and the user of each file and each test file."""
+    stems = [str(plain_name(file.name).with_suffix("")) for file in fetched.files]
+    numbers = {stem: number for number, stem in enumerate(stems)}
+    if len(numbers) < len(stems):
+        twins = [file for file, stem in zip(fetched.files, stems, strict=True) if stems.count(stem) > 1]
+        raise InputError(f"{twins[0]} and {twins[1]} would be two clients of one name. Remove or rename one.")
+    tested = [numbers.get(str(plain_name(file.name).with_suffix("")), -1) for file in fetched.test_files]
+    return stems if len(stems) > 1 else [], [*numbers.values(), *tested]

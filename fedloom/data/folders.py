@@ -1,8 +1,10 @@
-"""Cached folders that appear whole or not at all, however many processes want them at once."""
+"""Cached files and folders that appear whole or not at all, however many processes want them at once."""
 
 import errno
 import shutil
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,15 +17,25 @@ def cache_folder(kind: str) -> Path:
     return home() / "cache" / kind
 
 
-def built_once(
-    folder: Path, build: Callable[[Path], object], is_whole: Callable[[Path], bool] = Path.is_dir
-) -> Path:
+@contextmanager
+def draft_in(folder: Path) -> Iterator[Path]:
+    """A name for a file in the making, which is removed unless it has been renamed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{uuid.uuid4().hex}"
+    try:
+        with _full_disk_explained(folder):
+            yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def built_once(folder: Path, build: Callable[[Path], object], is_whole: Callable[[Path], bool] = Path.is_dir) -> Path:
     """Unless `folder` is whole, have `build` fill an empty draft, which then takes its place."""
     if is_whole(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = folder.with_name(f".{folder.name}.draft")
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
+    with FileLock(folder.with_name(f".{folder.name}.lock")), _full_disk_explained(folder.parent):
         if is_whole(folder):
             return folder
         shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
@@ -32,10 +44,16 @@ def built_once(
             build(draft)
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise RunError(f"The disk that holds {folder.parent} is full. Free some space.") from error
-            raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return folder
+
+
+@contextmanager
+def _full_disk_explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f"The disk that holds {folder} is full. Free some space.") from error
+        raise

@@ -7,7 +7,9 @@ GIB = 2**30
 
 FILE_BYTES = 32 * GIB
 IN_MEMORY_BYTES = 2 * GIB
-"""For one table or text file."""
+"""For a file that is read whole: a picture, a play, a tokenizer."""
+LINE_CHARACTERS = 16_000_000
+"""For a line of a table, or one example in JSON."""
 FILES = 2_000_000
 FOLDER_DEPTH = 16
 JSON_DEPTH = 16
@@ -21,9 +23,7 @@ FREE_EXPANSION_BYTES = 64 * MIB
 
 def check_size(name: str, size: int, limit: int) -> None:
     if size > limit:
-        raise InputError(
-            f"{name} is larger than the limit of {limit / GIB:g} GiB. Split it into several files."
-        )
+        raise InputError(f"{name} is larger than the limit of {limit / GIB:g} GiB. Split it into several files.")
 
 
 def check_expansion(name: str, packed: int, unpacked: int) -> None:
@@ -38,6 +38,4 @@ def check_listing(name: str, files: int, depth: int) -> None:
     if files > FILES:
         raise InputError(f"{name} holds more than the limit of {FILES:,} files. Give a folder inside it.")
     if depth > FOLDER_DEPTH:
-        raise InputError(
-            f"{name} nests folders deeper than the limit of {FOLDER_DEPTH}. Give a folder inside it."
-        )
+        raise InputError(f"{name} nests folders deeper than the limit of {FOLDER_DEPTH}. Give a folder inside it.")

@@ -14,8 +14,7 @@ def partition(how: options.Partition, labels: Array, rng: np.random.Generator) -
     clients = how.clients or len(np.unique(labels))
     if clients > examples:
         raise InputError(
-            f"data.partition.clients: {clients:,} clients cannot share {examples:,} examples. "
-            f"Use at most {examples:,}."
+            f"data.partition.clients: {clients:,} clients cannot share {examples:,} examples. Use at most {examples:,}."
         )
 
     order = rng.permutation(examples)
@@ -35,9 +34,7 @@ def partition(how: options.Partition, labels: Array, rng: np.random.Generator) -
             dealt = _shards(examples, np.full(clients, how.shards_per_client), rng)
         case options.UnbalancedShards():
             shards = rng.integers(1, min(how.max_shards_per_client, examples), size=clients, endpoint=True)
-            dealt = _shards(
-                examples, shards if shards.sum() <= examples else _apportion(examples, shards), rng
-            )
+            dealt = _shards(examples, shards if shards.sum() <= examples else _apportion(examples, shards), rng)
 
     owners = np.empty(examples, np.int64)
     owners[order] = dealt

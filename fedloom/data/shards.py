@@ -85,9 +85,7 @@ class Shards:
     def label_counts(self) -> Array:
         """Training examples by client and class. Only under classification."""
         owners = np.repeat(np.arange(self.clients), self.train.sizes)
-        cells = np.bincount(
-            owners * self.spec.outputs + self.train.y, minlength=self.clients * self.spec.outputs
-        )
+        cells = np.bincount(owners * self.spec.outputs + self.train.y, minlength=self.clients * self.spec.outputs)
         return cells.reshape(self.clients, self.spec.outputs)
 
 
@@ -97,9 +95,7 @@ def open_shards(url: str) -> Shards:
     store, folder = Store(url), local_folder(url)
     if not is_whole(folder):
         if store.is_local or not store.exists(MANIFEST):
-            raise InputError(
-                f"The shards at {url} are missing or damaged. Running the experiment remakes them."
-            )
+            raise InputError(f"The shards at {url} are missing or damaged. Running the experiment remakes them.")
         built_once(folder, lambda draft: _copy(store, draft), is_whole)
 
     manifest = json.loads((folder / MANIFEST).read_bytes())

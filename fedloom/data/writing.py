@@ -32,9 +32,7 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
     input_shape = encoding.apply(dataset.train.x[:1]).shape[1:]
     manifest = {
         "format": FORMAT,
-        "spec": asdict(
-            Spec(input_shape, outputs or dataset.vocabulary or 0, dataset.task, dataset.vocabulary)
-        ),
+        "spec": asdict(Spec(input_shape, outputs or dataset.vocabulary or 0, dataset.task, dataset.vocabulary)),
         "divisor": dataset.divisor,
         "labels": list(dataset.labels),
         "preprocessing": encoding.preprocessing,
@@ -55,9 +53,7 @@ def _write_rows(path: Path, array: Array, rows: Array, encode: Callable[[Array],
             file.write(encode(array[rows[start : start + step]]).tobytes())
 
 
-def _split_notes(
-    data: DataOptions, dataset: Dataset, train: Hand, validation: Hand, test: Hand
-) -> Iterator[str]:
+def _split_notes(data: DataOptions, dataset: Dataset, train: Hand, validation: Hand, test: Hand) -> Iterator[str]:
     if dataset.test is not None and data.test_split not in (0, DataOptions().test_split):
         yield "data.test_split is not used, because this source has a test set of its own."
     for name, hand, fraction in (
@@ -67,9 +63,7 @@ def _split_notes(
         if fraction and not len(hand.rows):
             yield f"There are no {name} rows: no client has enough examples to spare one. Use fewer clients."
         if dataset.task == "classification":
-            unseen = (
-                np.setdiff1d(hand.source.y[hand.rows], train.source.y[train.rows]) if len(hand.rows) else []
-            )
+            unseen = np.setdiff1d(hand.source.y[hand.rows], train.source.y[train.rows]) if len(hand.rows) else []
             if len(unseen):
                 labels = some(repr(dataset.labels[label]) for label in unseen)
-                yield f"These labels are in the {name} rows but in no training row, so cannot be learnt: {labels}."
+                yield f"Labels in the {name} rows that no training row has: {labels}."

@@ -1,9 +1,9 @@
 """Which data, and how it is dealt to the clients."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from fedloom.options.base import Choice, Location, Options, Python
 
@@ -11,18 +11,18 @@ Name = Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name,
 """A column or a label, which YAML may have read as a number."""
 
 
-def _resolve_tokenizer(tokenizer: str, info: ValidationInfo) -> str:
+def _resolve_tokenizer(given: Any) -> str:
     """A name on the hub looks like a relative path, so it is one only if it is there or says so."""
-    if tokenizer == "characters":
-        return tokenizer
-    location: str = TypeAdapter(Location).validate_python(tokenizer, context=info.context)
-    return location if tokenizer.startswith((".", "~")) or Path(location).exists() else tokenizer
+    if given == "characters":
+        return str(given)
+    if not isinstance(given, str | Path) or not given:
+        raise ValueError("give a name or a folder")
+    location: str = TypeAdapter(Location).validate_python(given)
+    return location if str(given).startswith((".", "~")) or Path(location).exists() else str(given)
 
 
 class Downloaded(Options):
-    path: Location | None = Field(
-        None, description="A folder, file or address to read instead of downloading."
-    )
+    path: Location | None = Field(None, description="A folder, file or address to read instead of downloading.")
 
 
 class Mnist(Downloaded):
@@ -69,9 +69,7 @@ class Leaf(Options):
     """A data set in LEAF's JSON format, a client per user."""
 
     type: Literal["leaf"] = "leaf"
-    path: Location = Field(
-        description="The folder that holds train/ and test/, an archive of it, or one file."
-    )
+    path: Location = Field(description="The folder that holds train/ and test/, an archive of it, or one file.")
     clients: int | None = Field(None, ge=1, description="Train on a sample of this many users. Default: all.")
 
 
@@ -150,7 +148,7 @@ class Text(Options):
 
     type: Literal["text"] = "text"
     path: Location = Field(description="A text file, or a folder or archive of them.")
-    tokenizer: Annotated[str, Field(min_length=1), AfterValidator(_resolve_tokenizer)] = Field(
+    tokenizer: Annotated[str, BeforeValidator(_resolve_tokenizer)] = Field(
         "characters",
         description="characters, a model's name on Hugging Face, or a folder with tokenizer.json.",
     )
@@ -232,22 +230,14 @@ class Zipf(Dealt):
     skew: float = Field(1.0, ge=0, description="0 gives equal sizes.")
 
 
-Partition = Annotated[
-    Natural | Iid | ByLabel | LabelShards | UnbalancedShards | Dirichlet | Zipf, Choice("iid")
-]
+Partition = Annotated[Natural | Iid | ByLabel | LabelShards | UnbalancedShards | Dirichlet | Zipf, Choice("iid")]
 
 
 class DataOptions(Options):
     """The data set, and how it is dealt to the clients."""
 
     source: Source = Field(LeafSynthetic(), description="Where the examples come from.")
-    partition: Partition | None = Field(
-        None, description="By default natural if the source has users, else iid."
-    )
-    test_split: float = Field(
-        0.2, ge=0, lt=1, description="Held out per client, if the source has no test set."
-    )
+    partition: Partition | None = Field(None, description="By default natural if the source has users, else iid.")
+    test_split: float = Field(0.2, ge=0, lt=1, description="Held out per client, if the source has no test set.")
     validation_split: float = Field(0.0, ge=0, lt=1, description="Held out per client, of what is left.")
-    seed: int | None = Field(
-        None, ge=0, description="Fixes the splits and the partition. Default: the run's."
-    )
+    seed: int | None = Field(None, ge=0, description="Fixes the splits and the partition. Default: the run's.")

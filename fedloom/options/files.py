@@ -1,34 +1,65 @@
 """Options files, YAML or JSON, as plain mappings."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 
 from fedloom.decoding import decode
 from fedloom.errors import InputError
 
+MOST_BYTES = 2**18
+MOST_DEPTH = 32
+MOST_VALUES = 100_000
+"""Counted with every alias expanded."""
+
+_MENDS = {
+    r"^ *\t": "Indent with spaces, not tabs.",
+    r'"[^"]*\\': "Put a Windows path in single quotes, or write it with /.",
+    r"^\s*[\w.]+(:[^\s/]|\s*=)": "Write it as `option: value`, with a space after the colon.",
+}
+"""For the line that YAML stumbles on."""
+
+
+class _DatesAsText(SafeConstructor):
+    """No option is a date, but a run may be named after one."""
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
 
 def _yaml() -> YAML:
     # YAML 1.2, in which 1e-3 is a number, `no` is a word, and JSON is valid.
-    return YAML(typ="safe", pure=True)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _DatesAsText
+    return yaml
 
 
 def parse(text: str, name: str) -> Any:
+    text = text.replace("\u00a0", " ")  # what indentation becomes when it is copied from a web page
+    if text.lstrip().startswith("{"):
+        text = re.sub(r"(?m)^[ \t]+", " ", text)  # JSON may be indented with tabs
     try:
-        return _yaml().load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{name}, line {mark.line + 1}" if mark else name
-        raise InputError(f"{where}: {getattr(error, 'problem', error)}. Mend the YAML there.") from None
+        _refuse_deep_nesting(text, name)
+        content = _yaml().load(text)
+    except (YAMLError, ValueError, TypeError) as error:
+        raise error if isinstance(error, InputError) else _explained(error, text, name) from None
+    _check_values(content, name)
+    return content
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. `fedloom init` writes an example.") from None
+    if len(raw) > MOST_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MOST_BYTES // 1024} KiB. Is it an options file?")
     content = parse(decode(raw, str(path)), str(path))
     if not isinstance(content, dict | None):
         raise InputError(f"{path} must hold `option: value` lines. `fedloom init` writes an example.")
@@ -41,3 +72,46 @@ def to_yaml(mapping: dict[str, Any]) -> str:
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(mapping, text)
     return text.getvalue()
+
+
+def _explained(error: Exception, text: str, name: str) -> InputError:
+    problem = str(getattr(error, "problem", None) or error).partition("\n")[0]
+    if not (mark := getattr(error, "problem_mark", None)):
+        return InputError(f"{name}: {problem}. Mend the YAML.")
+    # A missing space or quote is often noticed only on the next line.
+    lines = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
+    mends = (mend for pattern, mend in _MENDS.items() if re.search(pattern, lines, re.MULTILINE))
+    mend = "Keep one of the two." if "duplicate key" in problem else next(mends, "Mend the YAML there.")
+    return InputError(f"{name}, line {mark.line + 1}: {problem}. {mend}")
+
+
+def _too_deep(name: str) -> InputError:
+    return InputError(f"{name} nests deeper than the limit of {MOST_DEPTH}. Flatten it.")
+
+
+def _refuse_deep_nesting(text: str, name: str) -> None:
+    """Before loading, which recurses."""
+    depth = 0
+    for event in _yaml().parse(text):
+        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+        if depth > MOST_DEPTH:
+            raise _too_deep(name)
+
+
+def _check_values(content: Any, name: str) -> None:
+    pending = [(content, 0)]
+    for _ in range(MOST_VALUES):
+        if not pending:
+            return
+        value, depth = pending.pop()
+        if depth > MOST_DEPTH:
+            raise _too_deep(name)
+        if isinstance(value, dict):
+            if digits := [key for key, inner in value.items() if isinstance(key, int) and inner is None]:
+                raise InputError(f"{name}: ',{digits[0]}' looks like a decimal comma. Write numbers like 0.5.")
+            pending += [(inner, depth + 1) for inner in [*value, *value.values()]]
+        elif isinstance(value, list | tuple):
+            pending += [(inner, depth + 1) for inner in value]
+        elif isinstance(value, str) and re.fullmatch(r"[“„‘].*[”“’]|[“„‘][^”“’]*", value):
+            raise InputError(f"{name}: {value} has a word processor's curly quotes. Use straight ones: \".")
+    raise InputError(f"{name} expands to more than the limit of {MOST_VALUES:,} values. Use fewer aliases.")

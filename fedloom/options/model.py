@@ -32,10 +32,29 @@ class Cnn(Initialized):
     type: Literal["cnn"] = "cnn"
 
 
+class CharLstm(Initialized):
+    """LSTM layers over characters or tokens. The default is LEAF's model for Shakespeare."""
+
+    type: Literal["char_lstm"] = "char_lstm"
+    embedding: int = Field(8, ge=1, description="The width of a character's vector.")
+    hidden: int = Field(256, ge=1, description="The width of each LSTM layer.")
+    layers: int = Field(2, ge=1, description="How many LSTM layers.")
+
+
+class Gpt(Initialized):
+    """GPT-2's architecture, in DISCO's sizes."""
+
+    type: Literal["gpt"] = "gpt"
+    preset: Literal["nano", "micro", "mini", "gpt2"] = Field(
+        "nano", description="Layers, heads, width: nano 3, 3, 48; micro 4, 4, 128; mini 6, 6, 192; gpt2 12, 12, 768."
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="Of what each attention and dense layer adds.")
+
+
 class PythonModel(Initialized, Python):
     """Your own module, from `factory(spec, **args)`."""
 
     type: Literal["python"] = "python"
 
 
-Model = Annotated[Linear | Cnn | Mlp | PythonModel, Choice("linear")]
+Model = Annotated[Linear | Cnn | Mlp | Gpt | CharLstm | PythonModel, Choice("linear")]

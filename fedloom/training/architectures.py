@@ -7,7 +7,9 @@ from torch import nn
 from fedloom import user_code
 from fedloom.data.shards import Spec
 from fedloom.errors import InputError
+from fedloom.models.char_lstm import CharLstm
 from fedloom.models.cnn import Cnn
+from fedloom.models.gpt import PRESETS, Gpt
 from fedloom.models.linear import Linear
 from fedloom.models.mlp import Mlp
 from fedloom.options import model as options
@@ -20,8 +22,13 @@ def build_module(model: options.Model, spec: Spec) -> nn.Module:
         if not isinstance(module, nn.Module):
             raise InputError(f"{model.factory} must return a torch.nn.Module, not {type(module).__name__}.")
         return module
+    if isinstance(model, options.CharLstm | options.Gpt):
+        return _language_model(model, spec)
     if spec.vocabulary is not None:
-        raise InputError(f"model.type: {model.type} takes numbers, but this data's inputs are ids.")
+        raise InputError(
+            f"model.type: {model.type} takes numbers, but this data's inputs are ids. "
+            "Use char_lstm or gpt for text, and wide_and_deep for interactions."
+        )
     match model:
         case options.Linear():
             return Linear(math.prod(spec.input_shape), spec.outputs)
@@ -35,3 +42,15 @@ def build_module(model: options.Model, spec: Spec) -> nn.Module:
                 )
             channels, height, width = spec.input_shape
             return Cnn(channels, height, width, spec.outputs)
+
+
+def _language_model(model: options.CharLstm | options.Gpt, spec: Spec) -> nn.Module:
+    if spec.vocabulary is None or len(spec.input_shape) != 1:
+        raise InputError(f"model.type: {model.type} takes text, and this data is not. Use linear, mlp or cnn.")
+    every_step = spec.task == "next_token"
+    if isinstance(model, options.CharLstm):
+        sizes = model.embedding, model.hidden, model.layers
+        return CharLstm(spec.vocabulary, *sizes, spec.outputs, every_step=every_step)
+    if spec.outputs != spec.vocabulary:
+        raise InputError("model.type: gpt predicts the next token, and this data has other targets. Use char_lstm.")
+    return Gpt(spec.vocabulary, spec.input_shape[0], PRESETS[model.preset], model.dropout, every_step=every_step)

@@ -63,18 +63,14 @@ def _find(name: str, fetched: Fetched, folder: str | None) -> File:
     if not found:
         raise InputError(f"data.source.path: {folder} has no {name}.gz. It must be a folder with {EXPECTED}.")
     if len({file.read() for file in found} if len(found) > 1 else found) > 1:
-        raise InputError(
-            f"data.source.path: {found[0]} and {found[1]} differ. Give the folder of one data set."
-        )
+        raise InputError(f"data.source.path: {found[0]} and {found[1]} differ. Give the folder of one data set.")
     return found[0]
 
 
 def _rows(images: File, labels: File) -> Rows:
     x, y = _idx(images, dimensions=3), _idx(labels, dimensions=1)
     if len(x) != len(y):
-        raise InputError(
-            f"{images} has {len(x):,} images, but {labels} has {len(y):,} labels. Copy both again."
-        )
+        raise InputError(f"{images} has {len(x):,} images, but {labels} has {len(y):,} labels. Copy both again.")
     if y.max() > 9:
         raise InputError(f"{labels} holds the label {y.max()}, and only 0 to 9 exist. Copy it again.")
     return Rows(x[:, None], y)

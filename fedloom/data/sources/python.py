@@ -61,9 +61,7 @@ def _dataset(data: Data) -> Dataset:
             raise _Unfit("y has several integers per row. Give one class number, or floats for regression")
         vocabulary = vocabulary or 1 + max(int(max(rows.x.max(), rows.y.max())) for rows in parts)
     if vocabulary is not None:
-        _check_ids(
-            [rows.x for rows in parts] + [rows.y for rows in parts if task == "next_token"], vocabulary
-        )
+        _check_ids([rows.x for rows in parts] + [rows.y for rows in parts if task == "next_token"], vocabulary)
     else:
         parts = [rows if rows.x.dtype == np.uint8 else replace(rows, x=_floats(rows.x)) for rows in parts]
 
@@ -101,9 +99,7 @@ def _rows(pair: Any, name: str) -> Rows:
 def _check_alike(train: Rows, test: Rows) -> None:
     for name, ours, theirs in ("x", train.x, test.x), ("y", train.y, test.y):
         if ours.shape[1:] != theirs.shape[1:]:
-            raise _Unfit(
-                f"a row of {name} has shape {ours.shape[1:]} in train but {theirs.shape[1:]} in test"
-            )
+            raise _Unfit(f"a row of {name} has shape {ours.shape[1:]} in train but {theirs.shape[1:]} in test")
     if any((train.y.dtype.kind == kind) != (test.y.dtype.kind == kind) for kind in "fU"):
         raise _Unfit(f"y is {train.y.dtype} in train but {test.y.dtype} in test. Give both one type")
 

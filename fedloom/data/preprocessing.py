@@ -1,0 +1,119 @@
+"""Raw input to a trained model's input, from the description that is saved with the model."""
+
+from collections.abc import Callable
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.shards import Spec
+from fedloom.errors import InputError
+from fedloom.numeric import Array
+
+
+def preprocessor(preprocessing: dict[str, Any], spec: Spec, divisor: float) -> Callable[[Any], Array]:
+    """A function from a batch of raw examples to what the model takes: float32, or int64 for ids.
+
+    Tables are a DataFrame, or a dict of columns. Pictures are paths, PIL images, or arrays: integers
+    count to 255 and floats to 1. Text is strings, of which the last window is kept.
+    """
+    match preprocessing["type"]:
+        case "tabular":
+            return partial(_table, preprocessing["columns"])
+        case "interactions":
+            return _interactions(preprocessing)
+        case "image":
+            return partial(_pictures, spec.input_shape)
+        case "text":
+            from fedloom.data.tokens import tokenizer_of
+
+            return partial(_text, tokenizer_of(preprocessing).encode, spec)
+        case _:
+            return partial(_arrays, spec, divisor)
+
+
+def _arrays(spec: Spec, divisor: float, raw: Any) -> Array:
+    x = _batch(np.asarray(raw), spec.input_shape)
+    if spec.vocabulary is not None:
+        return x.astype(np.int64)
+    return x.astype(np.float32) / np.float32(1 if x.dtype.kind == "f" else divisor)
+
+
+def _batch(x: Array, shape: tuple[int, ...]) -> Array:
+    """One example or many, flat or shaped. Axes in another order are refused, not reshaped."""
+    lengths = [length for length in shape if length != 1]
+    for example in x.shape[1:], x.shape:
+        if [length for length in example if length != 1] in (lengths, [int(np.prod(shape))]):
+            return x.reshape(-1, *shape)
+    raise InputError(f"The model takes examples of shape {shape}, but was given an array of {x.shape}.")
+
+
+def _pictures(shape: tuple[int, ...], raw: Any) -> Array:
+    from PIL import Image
+
+    from fedloom.data.pictures import Unreadable, pixels_of, read_pixels
+
+    picture = str | PathLike | Image.Image
+    raw = [raw] if isinstance(raw, picture) else raw
+    if not (len(raw) and all(isinstance(each, picture) for each in raw)):
+        return _arrays(Spec(shape, 0, "classification"), 255, raw)
+    pixels = []
+    for each in raw:
+        try:
+            pixels.append(pixels_of(each, shape) if isinstance(each, Image.Image) else read_pixels(Path(each), shape))
+        except Unreadable as cause:
+            raise InputError(f"Cannot read {each} ({cause}).") from None
+    return np.stack(pixels) / np.float32(255)
+
+
+def _text(encode: Callable[[str], Array], spec: Spec, raw: Any) -> Array:
+    rows = [encode(text)[-spec.input_shape[0] :] for text in ([raw] if isinstance(raw, str) else raw)]
+    lengths = sorted({len(row) for row in rows})
+    if len(lengths) != 1 or not lengths[0]:
+        raise InputError(
+            f"The texts are {lengths} tokens long. Give them one at a time, or each at least "
+            f"{spec.input_shape[0]} tokens long."
+        )
+    return np.stack(rows).astype(np.int64)
+
+
+def _cells(raw: Any, names: list[str]) -> list[list[str]]:
+    """The named columns as the text that a file would hold."""
+    import pandas as pd
+
+    from fedloom.data.tables import index_of
+
+    frame = pd.DataFrame(raw)
+    header = [str(name).strip() for name in frame.columns]
+    columns = (frame.iloc[:, index_of(name, header, "The table")] for name in names)
+    return [["" if pd.isna(cell) else str(cell).strip() for cell in column] for column in columns]
+
+
+def _table(features: list[dict[str, Any]], raw: Any) -> Array:
+    import pyarrow as pa
+
+    from fedloom.data.cells import numbers_of
+    from fedloom.data.features import Encoder
+
+    names = [feature["name"] for feature in features]
+    texts, columns = dict(zip(names, _cells(raw, names), strict=True)), []
+    for feature, (name, cells) in zip(features, texts.items(), strict=True):
+        if "categories" in feature:
+            columns.append(np.arange(len(cells)))
+            continue
+        # 1,234 may be either of two numbers, so no comma is read here.
+        numbers = numbers_of(pa.array([cell.replace(",", "?") for cell in cells], pa.string()), ".")
+        for row in np.flatnonzero(np.isinf(numbers))[:1]:
+            raise InputError(f"Row {row} of '{name}' is {cells[row]!r}. Give a number, with a decimal point.")
+        columns.append(numbers.astype(np.float32))
+    return Encoder(features, texts)(np.column_stack(columns))
+
+
+def _interactions(assigned: dict[str, Any]) -> Callable[[Any], Array]:
+    from fedloom.data.ids import id_finder
+
+    names = [column["name"] for column in assigned["columns"]]
+    finders = [id_finder(assigned, field) for field in range(len(names))]
+    return lambda raw: np.column_stack([find(cells) for find, cells in zip(finders, _cells(raw, names), strict=True)])

@@ -1,0 +1,88 @@
+"""Pictures in a folder per class."""
+
+from pathlib import PurePosixPath
+
+import numpy as np
+import psutil
+
+from fedloom.data.dataset import Dataset, Encoding, Rows
+from fedloom.data.files import Fetched, File, natural_order, refuse_mixed_splits
+from fedloom.data.pictures import Unreadable, read_pixels
+from fedloom.data.wording import count, some
+from fedloom.errors import InputError, suggestion
+from fedloom.options.data import Image
+
+EXPECTED = "a folder of pictures for each class"
+
+# Formats that cannot be read are here too, so that they are refused by name and not skipped.
+_SUFFIXES = "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm pnm avif heic heif jp2 dcm svg"
+
+
+def choose(names: list[str]) -> list[str]:
+    suffixes = {f".{suffix}" for suffix in _SUFFIXES.split()}
+    return [name for name in names if PurePosixPath(name).suffix.lower() in suffixes]
+
+
+def read(source: Image, fetched: Fetched, seed: int) -> Dataset:
+    train, test = _by_folder(fetched.files), _by_folder(fetched.test_files)
+    if not source.labels:
+        refuse_mixed_splits([f"{folder}/" for folder in train], source.path)
+    labels = source.labels or sorted(train, key=lambda folder: natural_order(folder.casefold()))
+    if len({*labels}) < len(labels):
+        raise InputError("data.source.labels lists a class twice. List each once.")
+    for label in labels:
+        if label not in train:
+            raise InputError(
+                f"data.source.labels: {source.path} has no pictures in '{label}'. {suggestion(label, train)}"
+            )
+    if len(labels) < 2:
+        raise InputError(f"data.source.path: {source.path} holds only '{labels[0]}'. It must hold {EXPECTED}.")
+    if unknown := [folder for folder in test if folder not in train]:
+        raise InputError(
+            f"data.source.test_path: the label '{unknown[0]}' is only among the test pictures. "
+            + suggestion(unknown[0], labels)
+        )
+
+    unlisted = [folder for folder in train if folder not in labels]
+    shape = (3, source.height, source.width)
+    return Dataset(
+        _rows(train, labels, shape),
+        _rows(test, labels, shape) if test else None,
+        labels=labels,
+        divisor=255,
+        encoding=Encoding({"type": "image"}),
+        notes=[f"Skipped the folders that labels does not list: {some(unlisted)}."] if unlisted else [],
+    )
+
+
+def _by_folder(files: tuple[File, ...]) -> dict[str, list[File]]:
+    if loose := [file for file in files if "/" not in file.name]:
+        raise InputError(
+            f"No label for {some(loose, 3)}: a picture's label is the folder that it lies in. "
+            "Move it into one, or give the folder that holds the class folders."
+        )
+    folders: dict[str, list[File]] = {}
+    for file in files:
+        folders.setdefault(file.name.partition("/")[0], []).append(file)
+    return folders
+
+
+def _rows(folders: dict[str, list[File]], labels: list[str], shape: tuple[int, int, int]) -> Rows:
+    files = [file for label in labels for file in folders.get(label, [])]
+    if (size := len(files) * int(np.prod(shape))) > psutil.virtual_memory().total:
+        raise InputError(
+            f"data.source: {count(len(files), 'picture')} of that size take {size / 2**30:,.0f} GiB, more than "
+            "this machine's memory. Lower height and width."
+        )
+    x, unreadable = np.empty((len(files), *shape), np.uint8), []
+    for row, file in enumerate(files):
+        try:
+            x[row] = read_pixels(file.path, shape)
+        except Unreadable as cause:
+            unreadable.append(f"{file} ({cause})")
+    if unreadable:
+        raise InputError(
+            f"Cannot read {count(len(unreadable), 'picture')}: {some(unreadable)}. "
+            "Save each again as PNG or JPEG, or remove it."
+        )
+    return Rows(x, np.repeat(np.arange(len(labels)), [len(folders.get(label, [])) for label in labels]))

@@ -1,0 +1,95 @@
+"""Ratings and clicks: each row is a user, an item and further categories, as ids in one table."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+
+from fedloom.data import roles
+from fedloom.data.cells import Kind, category_of
+from fedloom.data.columns import Cells, Survey
+from fedloom.data.dataset import Dataset, Encoding, Rows
+from fedloom.data.files import Fetched, refuse_mixed_splits
+from fedloom.data.ids import assign_ids, id_finder
+from fedloom.data.tables import EXPECTED, choose, key_of, open_table
+from fedloom.errors import InputError
+from fedloom.numeric import Array
+from fedloom.options.data import Interactions
+from fedloom.randomness import stream
+
+__all__ = ["EXPECTED", "choose", "read"]
+
+
+def read(source: Interactions, fetched: Fetched, seed: int) -> Dataset:
+    refuse_mixed_splits([file.name for file in fetched.files], source.path)
+    fields = [source.user_column, source.item_column, *source.categorical_columns]
+    output = source.output_column
+    notes: list[str] = []
+    tables = [open_table(file, [*fields, output], source.column_names) for file in fetched.files]
+    times = [name for name in tables[0].names if key_of(name) in ("time", "timestamp") and name not in fields]
+    time = source.time_column or next(iter(times), None) if source.hold_out_last else None
+    names = [*fields, output, *filter(None, [time])]
+    if len({tables[0].index(name) for name in names}) < len(names):
+        raise InputError(f"data.source: a column is named twice among {', '.join(names)}. Give each one role.")
+
+    survey = Survey(tables, names)
+    regression = roles.is_regression(survey.columns[output], source.task, most_classes=2)
+    numeric = {output} if regression else set()
+    if time and not survey.columns[time].count(Kind.WORD):
+        numeric.add(time)
+    cells = survey.convert(names, numeric, source.decimal, np.float64)
+    columns = dict(zip(names, cells.numbers.T, strict=True))
+
+    labels: list[str] = []
+    if regression:
+        y = roles.targets(cells, columns[output], output)
+    else:
+        labels, y = roles.classes(cells, columns[output], output)
+    values = {name: roles.names_of(cells, columns[name], name, notes) for name in fields[:2]}
+    values |= {name: [category_of(text) for text in cells.texts[name]] for name in fields[2:]}
+    assigned = assign_ids(values, source.table_rows, stream(seed, "ids"))
+    x = np.column_stack(
+        [id_finder(assigned, field)(values[name])[columns[name].astype(np.int64)] for field, name in enumerate(fields)]
+    )
+
+    users = columns[source.user_column].astype(np.int64)
+    train, test = Rows(x, y, users), None
+    if source.hold_out_last:
+        last = _last_of_each(users, _times(cells, columns[time], time) if time else np.arange(len(users)))
+        train, test = (Rows(x[part], y[part], users[part]) for part in (~last, last))
+        order = f"by '{time}'" if time else "in the file, as there is no time_column"
+        notes.append(f"The test set is the last row ({order}) of the {len(test):,} users with two or more.")
+    return Dataset(
+        train,
+        test,
+        "regression" if regression else "classification",
+        labels,
+        values[source.user_column],
+        assigned["rows"],
+        encoding=Encoding(assigned),
+        notes=notes,
+    )
+
+
+def _times(cells: Cells, column: Array, name: str) -> Array:
+    if name not in cells.texts:
+        roles.refuse_missing(cells, np.isnan(column), name)
+        return column
+    seconds = []
+    for place, text in enumerate(cells.texts[name]):
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            raise InputError(
+                f"{cells.place(int(np.argmax(column == place)))}: '{name}' is {text!r}. "
+                "Write times as numbers, or year first as in 2024-12-31 23:59."
+            ) from None
+        seconds.append(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+    return np.array(seconds)[column.astype(np.int64)]
+
+
+def _last_of_each(users: Array, times: Array) -> Array:
+    """Which rows are the latest of a user with two or more. Of equal times, the later line is."""
+    sizes = np.bincount(users)
+    last = np.zeros(len(users), bool)
+    last[np.lexsort((times, users))[np.cumsum(sizes)[sizes > 1] - 1]] = True
+    return last

@@ -1,0 +1,101 @@
+"""LEAF's JSON (Caldas et al. 2018), streamed. Text, images and plain numbers are told apart by content."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedloom.data import limits
+from fedloom.data.alphabet import Alphabet
+from fedloom.data.dataset import Dataset, Encoding, Rows, numbered
+from fedloom.data.files import Fetched, with_suffix
+from fedloom.data.leaf_json import LeafRows
+from fedloom.data.wording import count, some
+from fedloom.errors import InputError
+from fedloom.options.data import Leaf
+from fedloom.randomness import stream
+
+EXPECTED = "LEAF's .json files, usually in train/ and test/"
+
+_FEMNIST_SHAPE = (1, 28, 28)
+
+
+def choose(names: list[str]) -> list[str]:
+    """LEAF leaves its intermediate files (all_data/, sampled_data/) beside train/ and test/."""
+    names = with_suffix(names, ".json")
+    split = [name for name in names if _split_of(name)]
+    return split if any("/" in name for name in split) else names
+
+
+def _split_of(name: str) -> str | None:
+    """By its folder if that tells, or else by its own name."""
+    *folders, file = name.lower().split("/")
+    for part in [*reversed(folders), file]:
+        if words := {*re.findall(r"(?<![a-z])(?:my)?(train|test|val)(?:ing|id|idation)?(?![a-z])", part)}:
+            return words.pop() if len(words) == 1 else None
+    return None
+
+
+def read(source: Leaf, fetched: Fetched, seed: int) -> Dataset:
+    alphabet = Alphabet()
+    train, test, notes = LeafRows(alphabet), LeafRows(alphabet), []
+    for file in fetched.files:
+        split = _split_of(file.name) if len(fetched.files) > 1 else None
+        if split == "val":
+            notes.append(f"{file.name} is not read: data.validation_split holds out validation rows.")
+        else:
+            (test if split == "test" else train).add(file)
+
+    names = [name for name in train.order if train.sizes[name]]
+    if not names:
+        raise InputError(f"data.source.path: {source.path} has no training rows. Give the folder above train/.")
+    if idle := [name for name in train.sizes | test.sizes if not train.sizes.get(name)]:
+        notes.append(f"{count(len(idle), 'user')} without training rows got no client: {some(idle)}.")
+    if source.clients:
+        if source.clients > len(names):
+            raise InputError(f"data.source.clients: {source.path} has only {len(names):,} users. Ask for fewer.")
+        drawn = stream(seed, "users").permutation(len(names))[: source.clients]
+        names = [names[index] for index in sorted(drawn)]
+
+    splits = [train, test] if test.x.rows else [train]
+    if len({(split.is_text, split.x.layout.shape) for split in splits}) > 1:
+        raise InputError(f"{source.path}: the training and test rows differ in kind or length. Give one data set.")
+    if not all(split.is_pixels for split in splits):
+        for split in splits:
+            split.give_up_on_pixels()
+    dataset = _described([split.rows(names) for split in splits], train, alphabet, source.path)
+    rows, users = dataset.train, dataset.train.users
+    assert users is not None
+    if source.clients:
+        rows = Rows(rows.x[users >= 0], rows.y[users >= 0], users[users >= 0])
+    return replace(dataset, train=rows, user_names=names, notes=[*notes, *alphabet.notes()])
+
+
+def _described(parts: list[Rows], train: LeafRows, alphabet: Alphabet, path: str) -> Dataset:
+    def dataset(**fields: Any) -> Dataset:
+        return Dataset(parts[0], parts[1] if len(parts) > 1 else None, **fields)
+
+    if train.is_text:
+        return dataset(
+            labels=alphabet.labels,
+            vocabulary=alphabet.size,
+            encoding=Encoding({"type": "text", "alphabet": alphabet.characters}),
+            overlap=parts[0].x.shape[1] - 1,
+        )
+    y = np.concatenate([rows.y for rows in parts])
+    # Some converters write the class 5 as 5.0.
+    if (y != y.round()).any():
+        parts = [replace(rows, y=rows.y[:, None]) for rows in parts]
+        return dataset(task="regression", divisor=255 if train.is_pixels else 1)
+    if y.min() < 0 or y.max() >= limits.CLASSES:
+        raise InputError(f"{path} holds the label {y.min() if y.min() < 0 else y.max():g}. Number the classes from 0.")
+    x = parts[0].x
+    is_image = train.is_pixels or (x.shape[1:] == (784,) and x.min() >= 0 and x.max() <= 1)
+    shape = _FEMNIST_SHAPE if is_image else x.shape[1:]
+    parts = [Rows(rows.x.reshape(len(rows), *shape), rows.y.astype(int), rows.users) for rows in parts]
+    return dataset(
+        labels=numbered(max(2, int(y.max()) + 1)),
+        divisor=255 if train.is_pixels else 1,
+        encoding=Encoding({"type": "image" if is_image else "array"}),
+    )

@@ -1,0 +1,68 @@
+"""A play's text as LEAF cuts it: a user per speaker, and a row per character with the 80 before it."""
+
+import re
+from collections import defaultdict
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fedloom.data.alphabet import Alphabet
+from fedloom.data.dataset import Dataset, Encoding, Rows
+from fedloom.data.files import Fetched, is_about_the_data, with_suffix
+from fedloom.data.wording import count
+from fedloom.decoding import decode
+from fedloom.errors import InputError
+from fedloom.options.data import Shakespeare
+
+EXPECTED = "Tiny Shakespeare's text, as a .txt file"
+
+_WINDOW = 80
+
+
+def choose(names: list[str]) -> list[str]:
+    return [name for name in with_suffix(names, ".txt") if not is_about_the_data(name)]
+
+
+def read(source: Shakespeare, fetched: Fetched, seed: int) -> Dataset:
+    lines, unspoken = _lines_by_speaker("\n\n".join(decode(file.read(), file.origin) for file in fetched.files))
+    # As in LEAF, line breaks and runs of spaces become one space.
+    roles = {speaker: " ".join(" ".join(spoken).split()) for speaker, spoken in lines.items()}
+    alphabet = Alphabet()
+    ids = {speaker: alphabet.encode(text) for speaker, text in roles.items() if len(text) > _WINDOW}
+    if not ids:
+        raise InputError(
+            f"{fetched.files[0]} has no speaker with more than {_WINDOW} characters. A speech must follow a "
+            "blank line and a line like 'ROMEO:'. For other text, use the text source."
+        )
+
+    notes = alphabet.notes()
+    if quiet := len(roles) - len(ids):
+        notes.append(f"{count(quiet, 'speaker')} with {_WINDOW} characters or fewer got no client.")
+    if unspoken:
+        notes.append(f"Skipped {count(unspoken, 'line')} before the first speaker.")
+    rows = Rows(
+        np.concatenate([sliding_window_view(role[:-1], _WINDOW) for role in ids.values()]),
+        np.concatenate([role[_WINDOW:] for role in ids.values()]),
+        np.repeat(np.arange(len(ids), dtype=np.int32), [len(role) - _WINDOW for role in ids.values()]),
+    )
+    return Dataset(
+        rows,
+        labels=alphabet.labels,
+        user_names=list(ids),
+        vocabulary=alphabet.size,
+        encoding=Encoding({"type": "text", "alphabet": alphabet.characters}),
+        overlap=_WINDOW - 1,
+        notes=notes,
+    )
+
+
+def _lines_by_speaker(text: str) -> tuple[dict[str, list[str]], int]:
+    """Also how many lines come before any speaker. A paragraph without a name goes on with the last speech."""
+    lines: dict[str, list[str]] = defaultdict(list)
+    speaker = ""
+    for paragraph in re.split(r"\n\s*\n", text.strip()):
+        spoken = paragraph.strip().splitlines()
+        if spoken and spoken[0].rstrip().endswith(":"):
+            speaker = spoken.pop(0).rstrip(": \t")
+        lines[speaker] += spoken
+    return lines, len(lines.pop("", []))

@@ -1,0 +1,101 @@
+"""Plain text cut into windows, to predict each next token."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fedloom.data.dataset import Dataset, Encoding, Rows
+from fedloom.data.files import Fetched, File, is_about_the_data, refuse_mixed_splits, users_by_file, with_suffix
+from fedloom.data.growing import GrowingArray
+from fedloom.data.tokens import Tokenizer, tokenizer_of
+from fedloom.data.wording import count, some
+from fedloom.decoding import decode
+from fedloom.errors import InputError
+from fedloom.numeric import Array
+from fedloom.options.data import Text
+
+EXPECTED = "files that end in .txt, .text, .md, .tokens or .raw"
+
+_BLOCK_CHARACTERS = 2**16
+_UP_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+def choose(names: list[str]) -> list[str]:
+    names = with_suffix(names, ".txt", ".text", ".md", ".tokens", ".raw", "")
+    return [name for name in names if not is_about_the_data(name)]
+
+
+def read(source: Text, fetched: Fetched, seed: int) -> Dataset:
+    refuse_mixed_splits([file.name for file in fetched.files], source.path)
+    preprocessing = {"type": "text"} | _definition(fetched)
+    try:
+        tokenizer = tokenizer_of(preprocessing)
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise InputError(
+            f"data.source.tokenizer: {fetched.tokenizer} is not a tokenizer.json ({error}). Save it again."
+        ) from None
+
+    x, y, sizes = _windows(fetched.files, tokenizer, source.context_length)
+    long_enough = tuple(file for file, size in zip(fetched.files, sizes, strict=True) if size)
+    names, users = users_by_file(Fetched(long_enough, fetched.test_files))
+    train, test = Rows(x, y, np.repeat(users[: len(long_enough)], sizes[sizes > 0]) if names else None), None
+    short = [file.name for file, size in zip(fetched.files, sizes, strict=True) if not size]
+    if fetched.test_files:
+        x, y, sizes = _windows(fetched.test_files, tokenizer, source.context_length)
+        test = Rows(x, y, np.repeat(users[len(long_enough) :], sizes) if names else None)
+        short += [file.name for file, size in zip(fetched.test_files, sizes, strict=True) if not size]
+
+    notes = [f"Skipped {count(len(short), 'file')} shorter than one window: {some(short)}."] if short else []
+    return Dataset(
+        train,
+        test,
+        "next_token",
+        user_names=names,
+        vocabulary=tokenizer.size,
+        encoding=Encoding(preprocessing),
+        notes=notes + tokenizer.notes(),
+    )
+
+
+def _definition(fetched: Fetched) -> dict[str, Any]:
+    if fetched.tokenizer:
+        return {"tokenizer": decode(fetched.tokenizer.read(), fetched.tokenizer.origin)}
+    characters = {"\n"}
+    for file in fetched.files:
+        characters.update(*map(set, _pieces(file)))
+    return {"alphabet": "".join(sorted(characters))}
+
+
+def _pieces(file: File) -> Iterator[str]:
+    """Cut before a lone space, where tokenizers begin a new word anyway."""
+    with file.open_text() as text:
+        rest = ""
+        while block := text.read(_BLOCK_CHARACTERS):
+            words = _UP_TO_LAST_GAP.match(block)
+            cut = words.end() if words else len(block)
+            yield rest + block[:cut]
+            rest = block[cut:]
+        yield rest
+
+
+def _windows(files: tuple[File, ...], tokenizer: Tokenizer, length: int) -> tuple[Array, Array, Array]:
+    """Inputs, targets, and how many rows each file gave. Windows of length + 1 start every `length` tokens."""
+    windows, sizes = GrowingArray(), []
+    for file in files:
+        before, ids = windows.rows, tokenizer.encode("")
+        for piece in _pieces(file):
+            ids = np.concatenate([ids, tokenizer.encode(piece)])
+            if len(ids) > length:
+                block = sliding_window_view(ids, length + 1)[::length]
+                windows.append(block)
+                ids = ids[len(block) * length :]
+        sizes.append(windows.rows - before)
+    if not windows.rows:
+        raise InputError(
+            f"data.source.context_length: no window of {length + 1:,} tokens fits in {some(files, 3)}. "
+            "Lower it, or give more text."
+        )
+    return windows.array()[:, :-1], windows.array()[:, 1:], np.array(sizes)
