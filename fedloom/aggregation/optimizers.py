@@ -1,51 +1,87 @@
-"""Server optimizers. Each takes the strategy's change Δ as the pseudo-gradient −Δ."""
+"""The server optimizer of a whole model: which rule steps which parameter."""
 
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
+from fedloom.aggregation.rules import step_rows, stepped
+from fedloom.errors import InputError, suggestion
 from fedloom.numeric import Array
-from fedloom.options import server as options
-from fedloom.training.layout import Layout
+from fedloom.options.server import Ftrl, LazyAdam, Rule, ServerOptions
+from fedloom.training.layout import Layout, Slot
 
 OptimizerState = dict[str, Any]
 
 
+def rules_for(server: ServerOptions, parameters: Sequence[str]) -> dict[str, Rule]:
+    """The rule of each of these trainable parameters."""
+    group_of: dict[str, str] = {}
+    for label, group in server.groups.items():
+        for pattern in group.parameters or [label]:
+            matches = [name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+            if not matches:
+                known = [*dict.fromkeys(name.partition(".")[0] for name in parameters), *parameters]
+                raise InputError(
+                    f"server.groups.{label}: the model has no trainable '{pattern}'. {suggestion(pattern, known)}"
+                )
+            for name in matches:
+                if group_of.setdefault(name, label) != label:
+                    raise InputError(f"server.groups: {name} is in both {group_of[name]} and {label}. Leave it in one.")
+    own = {name: server.groups[label].optimizer for name, label in group_of.items()}
+    return {name: own.get(name, server.optimizer) for name in parameters}
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Neighbouring parameters that take a step together, or one table that takes it by row."""
+
+    rule: Rule
+    span: slice
+    table: Slot | None
+
+
 class ServerOptimizer:
-    def __init__(self, server: options.ServerOptions, layout: Layout) -> None:
-        self.options = server.optimizer
+    def __init__(
+        self, server: ServerOptions, layout: Layout, tables: Mapping[str, Callable[[], Array]] | None = None
+    ) -> None:
+        """`tables` gives, for each parameter that is one, the rows that the data of this step's clients names."""
+        self._tables = tables or {}
+        self.rules = rules_for(server, [slot.name for slot in layout.weights])
+        self._stretches = _stretches(layout, self.rules, self._tables)
 
     def step(self, weights: Array, change: Array, state: OptimizerState) -> Array:
         """The new weights. `state` starts empty, and is updated in place."""
-        rule = self.options
-        match rule:
-            case options.ServerSgd():
-                direction = change
-            case options.ServerMomentum():
-                direction = _momentum(rule, change, state)
-            case _:
-                direction = _adaptive(rule, change, state)
-        return np.asarray(weights + (direction if rule.learning_rate == 1 else rule.learning_rate * direction))
+        step = state["steps"] = state.get("steps", 0) + 1
+        parts = []
+        for stretch in self._stretches:
+            old, delta = weights[stretch.span], change[stretch.span]
+            moments = state.setdefault(f"from {stretch.span.start}", {})
+            if not stretch.table:
+                parts.append(stepped(stretch.rule, old, delta, moments, step))
+                continue
+            table, delta = old.reshape(stretch.table.shape).copy(), delta.reshape(stretch.table.shape)
+            # Noise or weight decay changes rows that no data names. A change is never dropped.
+            rows = np.union1d(self._tables[stretch.table.name](), np.flatnonzero(delta.any(1)))
+            step_rows(stretch.rule, table, rows, delta[rows], moments, step)
+            parts.append(table.ravel())
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def metrics(self, weights: Array) -> dict[str, float]:
+        sparse = [weights[stretch.span] for stretch in self._stretches if isinstance(stretch.rule, Ftrl)]
+        return {"ftrl_zero_share": float((np.concatenate(sparse) == 0).mean())} if sparse else {}
 
 
-def _momentum(rule: options.ServerMomentum, change: Array, state: OptimizerState) -> Array:
-    velocity: Array = rule.momentum * state.get("velocity", 0.0) + change
-    state["velocity"] = velocity
-    return change + rule.momentum * velocity if rule.nesterov else velocity
+def _stretches(layout: Layout, rules: Mapping[str, Rule], tables: Collection[str]) -> list[_Stretch]:
+    def kind(slot: Slot) -> tuple[Rule, Slot | None]:
+        by_row = slot.name in tables and isinstance(rules[slot.name], LazyAdam | Ftrl)
+        return rules[slot.name], slot if by_row else None
 
-
-def _adaptive(
-    rule: options.FedAdagrad | options.FedAdam | options.FedYogi, change: Array, state: OptimizerState
-) -> Array:
-    """Reddi et al. 2021, algorithm 2, from zero moments."""
-    second, squared = state.get("second", 0.0), np.square(change)
-    match rule:
-        case options.FedAdagrad():
-            second = second + squared
-        case options.FedAdam():
-            second = rule.beta2 * second + (1 - rule.beta2) * squared
-        case options.FedYogi():
-            second = second - (1 - rule.beta2) * squared * np.sign(second - squared)
-    first = rule.beta1 * state.get("first", 0.0) + (1 - rule.beta1) * change
-    state.update(first=first, second=second)
-    return np.asarray(first / (np.sqrt(second) + rule.tau))
+    stretches = []
+    for (rule, table), neighbours in itertools.groupby(layout.weights, kind):
+        spans = [slot.span for slot in neighbours]
+        stretches.append(_Stretch(rule, slice(spans[0].start, spans[-1].stop), table))
+    return stretches

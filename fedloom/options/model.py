@@ -51,10 +51,18 @@ class Gpt(Initialized):
     dropout: float = Field(0.0, ge=0, lt=1, description="Of what each attention and dense layer adds.")
 
 
+class WideAndDeep(Initialized):
+    """Cheng et al. 2016, for interactions: a weight for each id, plus dense layers over the ids' embeddings."""
+
+    type: Literal["wide_and_deep"] = "wide_and_deep"
+    embedding: int = Field(8, ge=1, description="The width of the deep table.")
+    hidden: list[PositiveInt] = Field([32], description="The width of each hidden layer.")
+
+
 class PythonModel(Initialized, Python):
     """Your own module, from `factory(spec, **args)`."""
 
     type: Literal["python"] = "python"
 
 
-Model = Annotated[Linear | Cnn | Mlp | Gpt | CharLstm | PythonModel, Choice("linear")]
+Model = Annotated[Linear | Cnn | Mlp | WideAndDeep | Gpt | CharLstm | PythonModel, Choice("linear")]

@@ -12,6 +12,7 @@ from fedloom.models.cnn import Cnn
 from fedloom.models.gpt import PRESETS, Gpt
 from fedloom.models.linear import Linear
 from fedloom.models.mlp import Mlp
+from fedloom.models.wide_and_deep import WideAndDeep
 from fedloom.options import model as options
 
 
@@ -24,6 +25,10 @@ def build_module(model: options.Model, spec: Spec) -> nn.Module:
         return module
     if isinstance(model, options.CharLstm | options.Gpt):
         return _language_model(model, spec)
+    if isinstance(model, options.WideAndDeep):
+        if spec.vocabulary is None or spec.task == "next_token":
+            raise InputError("model.type: wide_and_deep takes rows of ids, as the interactions source gives them.")
+        return WideAndDeep(spec.vocabulary, math.prod(spec.input_shape), model.embedding, model.hidden, spec.outputs)
     if spec.vocabulary is not None:
         raise InputError(
             f"model.type: {model.type} takes numbers, but this data's inputs are ids. "
