@@ -16,7 +16,8 @@ class Cnn(nn.Module):
         self.output = nn.Linear(512, outputs)
 
     def features(self, x: Tensor) -> Tensor:
-        x = x.to(memory_format=torch.channels_last)
+        if x.is_cpu:  # Faster there; on a GPU the cohort goes through vmap, which refuses it.
+            x = x.to(memory_format=torch.channels_last)
         # Pooling commutes with ReLU, and leaves it a quarter of the work.
         x = max_pool2d(self.conv1(x), 2).relu()
         return max_pool2d(self.conv2(x), 2).relu().flatten(1)

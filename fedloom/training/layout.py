@@ -39,18 +39,14 @@ class Layout:
             raise InputError("The model has no trainable parameter.")
         for name, weight in weights.items():
             if weight.dtype != torch.float32:
-                raise InputError(
-                    f"The model's {name} is {weight.dtype}. Trainable parameters must be float32."
-                )
+                raise InputError(f"The model's {name} is {weight.dtype}. Trainable parameters must be float32.")
         saved = module.state_dict().keys()
         buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved}
         is_counter = np.repeat(
             np.array([not buffer.is_floating_point() for buffer in buffers.values()], bool),
             np.array([buffer.numel() for buffer in buffers.values()], int),
         )
-        return cls(
-            _slots(weights), _slots(buffers), is_counter, sum(each.nbytes for each in buffers.values())
-        )
+        return cls(_slots(weights), _slots(buffers), is_counter, sum(each.nbytes for each in buffers.values()))
 
     @property
     def size(self) -> int:
@@ -63,6 +59,10 @@ class Layout:
         """A copy of a vector like the weights, as a tensor for each parameter."""
         flat = torch.tensor(vector, device=device)
         return [flat[slot.span].view(slot.shape) for slot in self.weights]
+
+    def views(self, rows: Tensor) -> dict[str, Tensor]:
+        """Stacked vectors like the weights, seen as a tensor of [rows, …] for each parameter."""
+        return {slot.name: rows[:, slot.span].view(len(rows), *slot.shape) for slot in self.weights}
 
     def read(self, module: nn.Module) -> tuple[Array, Array]:
         buffers = (module.get_buffer(slot.name) for slot in self.buffers)

@@ -14,11 +14,15 @@ from fedloom.numeric import Array
 from fedloom.options.train import Adam, Sgd
 from fedloom.training.protocol import Job, Problem
 
+_CACHE_LINE = 16
+
 
 class StackedOptimizer:
     sink: Tensor
     scale: Tensor
     state: dict[str, Tensor]
+    is_bare = False
+    """Whether a step is nothing but the addition to the weights."""
 
     def __init__(self, problem: Problem, jobs: Sequence[Job]) -> None:
         self.device, self.mu = problem.device, problem.options.proximal_mu
@@ -30,8 +34,12 @@ class StackedOptimizer:
             self.correction = self.stack([job.correction for job in jobs])
 
     def stack(self, vectors: Sequence[Array | None]) -> Tensor:
-        rows = np.stack([self.zeros if each is None else each for each in vectors], dtype=np.float32)
-        return torch.as_tensor(rows, device=self.device)
+        """Each row starts on a cache line: products with unaligned weights take up to half as long again."""
+        filled = [self.zeros if each is None else each for each in vectors]
+        size = len(filled[0])
+        rows = torch.empty(len(filled), size + -size % _CACHE_LINE)[:, :size]
+        np.stack(filled, out=rows.numpy())
+        return rows.to(self.device)
 
     def open(self, clients: int) -> None:
         """Begin a step of the first clients. It may change the weights, so differentiate before it."""
@@ -58,6 +66,7 @@ class StackedSgd(StackedOptimizer):
         if self.mu:
             pull = self.weights * -self.mu
             self.offset = pull if self.correction is None else pull.add_(self.correction)
+        self.is_bare = not (self.momentum or self.slope) and self.offset is None
 
     def open(self, clients: int) -> None:
         if self.momentum:
@@ -76,7 +85,7 @@ class StackedAdam(StackedOptimizer):
     def __init__(self, problem: Problem, jobs: Sequence[Job], options: Adam) -> None:
         super().__init__(problem, jobs)
         self.options = options
-        self.sink, self.scale = torch.empty_like(self.weights), torch.ones_like(self.rate)
+        self.sink, self.scale = self.stack([None] * len(jobs)), torch.ones_like(self.rate)
         self.sent = self.weights.clone() if self.mu else None
         no_steps = np.zeros(len(problem.layout.weights))
         self.state = {

@@ -37,7 +37,8 @@ class PlainTrainer:
         correction = [] if job.correction is None else layout.split(job.correction, problem.device)
 
         loss_sum = torch.zeros((), dtype=torch.float64, device=problem.device)
-        for rows in self.batches(job):
+        batches = self.batches(job)
+        for rows in batches:
             optimizer.zero_grad()
             loss_sum += self.backward(job, rows) * len(rows)
             for parameter, start in zip(self.parameters, sent, strict=False):
@@ -49,7 +50,7 @@ class PlainTrainer:
         weights, buffers = layout.read(problem.module)
         weights -= job.weights
         state = self._saved_state(optimizer) if options.keep_state else {}
-        return Trained(weights, buffers, float(loss_sum) / (len(job.y) * options.epochs), state)
+        return Trained(weights, buffers, float(loss_sum) / max(sum(map(len, batches)), 1), state)
 
     def batches(self, job: Job) -> list[Array]:
         size = self.problem.options.batch(len(job.y))
@@ -67,13 +68,9 @@ class PlainTrainer:
         options, rate = self.problem.options.optimizer, job.learning_rate
         optimizer: torch.optim.Optimizer
         if isinstance(options, Sgd):
-            optimizer = torch.optim.SGD(
-                self.parameters, rate, options.momentum, weight_decay=options.weight_decay
-            )
+            optimizer = torch.optim.SGD(self.parameters, rate, options.momentum, weight_decay=options.weight_decay)
         else:
-            optimizer = torch.optim.Adam(
-                self.parameters, rate, (options.beta1, options.beta2), options.epsilon
-            )
+            optimizer = torch.optim.Adam(self.parameters, rate, (options.beta1, options.beta2), options.epsilon)
         for name, saved in job.optimizer_state.items():
             if name == "step":
                 values = [torch.tensor(count) for count in saved]
@@ -91,9 +88,7 @@ class PlainTrainer:
             if name == "step":
                 saved[name] = np.array([float(state.get(name, 0)) for _, state in states], np.float32)
             else:
-                saved[name] = join(
-                    state.get(name, torch.zeros_like(parameter)) for parameter, state in states
-                )
+                saved[name] = join(state.get(name, torch.zeros_like(parameter)) for parameter, state in states)
         return saved
 
 

@@ -31,10 +31,6 @@ class StackedTrainer(ABC):
     def train(self, jobs: Sequence[Job]) -> list[Trained]:
         return [trained for pack in self._packs(jobs) for trained in self._train_together(pack)]
 
-    def parameters(self, rows: Tensor) -> dict[str, Tensor]:
-        """Views of vectors like the weights, as [clients, …] for each parameter."""
-        return {slot.name: rows[:, slot.span].view(-1, *slot.shape) for slot in self.problem.layout.weights}
-
     def _packs(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
         """The whole cohort, unless its batches are so large that padding or memory would matter."""
         batch, row = self.problem.options.batch, math.prod(self.problem.spec.input_shape)

@@ -1,51 +1,67 @@
-"""Any module and loss that `torch.func.vmap` can run, for a whole cohort at once."""
+"""Any module and loss that `torch.vmap` can run, for a whole cohort at once."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedloom.training.batches import Block
 from fedloom.training.optimizers import StackedOptimizer
-from fedloom.training.protocol import Problem
+from fedloom.training.plain import PlainTrainer
+from fedloom.training.protocol import Job, Loss, Problem, Trained
 from fedloom.training.stacked import StackedTrainer
+
+_PLAIN_STEPS_PER_CALL = 3
+"""About what a call through vmap costs, however few clients it serves."""
 
 
 class VmapTrainer(StackedTrainer):
-    """A module or a loss may mix a batch's rows, so padding is never shown to them: clients whose
-    batches have the same length go together."""
+    """A module or a loss may mix a batch's rows, so it never sees padding: short batches go apart."""
 
     name = "vmap"
 
+    def __init__(self, problem: Problem, most_clients: int) -> None:
+        super().__init__(problem)
+        self.cohort_size = min(self.cohort_size, most_clients)
+        self.plain = PlainTrainer(problem)
+
+    def train(self, jobs: Sequence[Job]) -> list[Trained]:
+        options, sizes = self.problem.options, [len(job.y) for job in jobs]
+        short_batches = len({size for size in sizes if size % options.batch(sizes[0])})
+        calls = options.steps(sizes[0]) + options.epochs * short_batches
+        if calls * _PLAIN_STEPS_PER_CALL > sum(map(options.steps, sizes)):
+            return self.plain.train(jobs)
+        return super().train(jobs)
+
     def take_steps(self, block: Block, optimizer: StackedOptimizer) -> Tensor:
-        self.problem.module.train()
-        weights, scale = optimizer.weights[: block.clients], optimizer.scale[: block.clients]
+        module, weights = self.problem.module.train(), optimizer.weights[: block.clients]
         gradient = torch.empty_like(weights)
+        views = self.problem.layout.views(gradient).values()
         loss_sums = weights.new_zeros(block.clients)
         for step, lengths in enumerate(block.lengths.T):
             for length in np.unique(lengths).tolist():
                 (found,) = np.nonzero(lengths == length)
                 group = slice(None) if len(found) == block.clients else torch.as_tensor(found)
-                batch = group, step, slice(length)
-                losses, parts = gradients(
-                    self.problem, self.parameters(weights[group]), block.x[batch], block.y[batch]
-                )
+                x, y = block.x[group, step, :length], block.y[group, step, :length]
+                losses, parts = gradients(module, self.problem.loss, self.problem.layout.views(weights[group]), x, y)
                 loss_sums[group] += losses * length
-                for view, part in zip(self.parameters(gradient).values(), parts, strict=True):
+                for view, part in zip(views, parts, strict=True):
                     view[group] = part
             optimizer.open(block.clients)
-            optimizer.sink[: block.clients].addcmul_(gradient, scale)
+            optimizer.sink[: block.clients].addcmul_(gradient, optimizer.scale[: block.clients])
             optimizer.close(block.clients)
         return loss_sums
 
 
 def gradients(
-    problem: Problem, parameters: dict[str, Tensor], x: Tensor, y: Tensor
+    module: nn.Module, loss: Loss, parameters: dict[str, Tensor], x: Tensor, y: Tensor
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Each client's loss on its batch, and the gradient of that. All have a leading axis of clients."""
 
-    def loss(parameters: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return problem.loss(torch.func.functional_call(problem.module, parameters, (x,)), y)
+    def of_client(parameters: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return loss(torch.func.functional_call(module, parameters, (x,)), y)
 
     leaves = {name: each.detach().requires_grad_() for name, each in parameters.items()}
-    losses = torch.vmap(loss)(leaves, x, y)
+    losses = torch.vmap(of_client)(leaves, x, y)
     return losses.detach(), torch.autograd.grad(losses.sum(), list(leaves.values()))

@@ -1,0 +1,190 @@
+"""Every trainer gives the plain loop's result, within rounding."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedloom.data.shards import Spec
+from fedloom.models.cnn import Cnn
+from fedloom.models.linear import Linear
+from fedloom.models.mlp import Mlp
+from fedloom.training.convolutional import CnnTrainer
+from fedloom.training.dense import DenseTrainer
+from fedloom.training.plain import PlainTrainer
+from fedloom.training.vectorized import VmapTrainer
+from tests.training.problems import SIZES, VECTORS, Case, between
+
+
+class Centred(nn.Module):
+    """Mixes a batch's rows, so padding would show."""
+
+    def forward(self, x):
+        return x - x.mean(0) / 2
+
+
+def tied():
+    table, output = nn.Embedding(7, 4), nn.Linear(4, 7)
+    output.weight = table.weight
+    return nn.Sequential(table, nn.Tanh(), output)
+
+
+def unbiased():
+    return nn.Sequential(nn.Flatten(), nn.Linear(128, 128, bias=False), nn.ReLU(), nn.Linear(128, 3, bias=False))
+
+
+def half_frozen():
+    module = between(nn.ReLU())
+    module[0].requires_grad_(False)
+    return module
+
+
+def images(*shape):
+    return Spec(shape, 3, "classification")
+
+
+MODELS = {
+    "linear": (DenseTrainer, lambda: Linear(6, 3), VECTORS),
+    "mlp": (DenseTrainer, lambda: Mlp(6, [5, 4], 3), VECTORS),
+    "regression": (DenseTrainer, lambda: between(nn.ReLU()), Spec((6,), 3, "regression")),
+    "cnn": (CnnTrainer, lambda: Cnn(2, 7, 4, 3), images(2, 7, 4)),
+    "own": (VmapTrainer, lambda: between(nn.Tanh(), Centred()), VECTORS),
+}
+MORE_MODELS = {
+    "wide": (DenseTrainer, lambda: Mlp(128, [128], 3), images(2, 8, 8)),
+    "wide without biases": (DenseTrainer, unbiased, images(2, 8, 8)),
+    "one output": (DenseTrainer, lambda: nn.Linear(6, 1), Spec((6,), 1, "regression")),
+    "spare outputs": (DenseTrainer, lambda: nn.Linear(6, 5), VECTORS),
+    "larger cnn": (CnnTrainer, lambda: Cnn(1, 12, 14, 3), images(1, 12, 14)),
+    "tied": (VmapTrainer, tied, Spec((5,), 7, "next_token", vocabulary=7)),
+    "frozen": (VmapTrainer, half_frozen, VECTORS),
+}
+OPTIONS = {
+    "sgd": {},
+    "epochs": {"epochs": 3, "batch_size": 7},
+    "weight decay": {"optimizer": {"weight_decay": 0.3}},
+    "fedprox": {"proximal_mu": 0.5},
+    "momentum": {"optimizer": {"momentum": 0.9, "learning_rate": 0.02}},
+    "all of sgd": {"optimizer": {"momentum": 0.5, "weight_decay": 0.3}, "proximal_mu": 0.5},
+    # The default epsilon would blow up the rounding of a gradient near zero.
+    "adam": {"optimizer": {"type": "adam", "epsilon": 1e-5}},
+    "all of adam": {"optimizer": {"type": "adam", "beta1": 0.5, "beta2": 0.7, "epsilon": 0.01}, "proximal_mu": 5},
+}
+
+
+@pytest.fixture
+def case_of(monkeypatch):
+    # However few the clients, so that the plain loop is never compared with itself.
+    monkeypatch.setattr("fedloom.training.vectorized._PLAIN_STEPS_PER_CALL", 0)
+
+    def build(model, train=None):
+        kind, module, spec = (MODELS | MORE_MODELS)[model]
+        case = Case(module, spec, train, model="cnn" if kind is CnnTrainer else "linear")
+        assert type(case.trainer) is kind, case.reason
+        return case, (9, 6, 1) if kind is CnnTrainer else SIZES[5:]
+
+    return build
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("options", OPTIONS)
+def test_options(case_of, model, options):
+    case, sizes = case_of(model, OPTIONS[options])
+    case.check_against_plain(case.jobs(sizes))
+
+
+@pytest.mark.parametrize("model", MORE_MODELS)
+@pytest.mark.parametrize("options", ["epochs", "fedprox"])
+def test_other_shapes(case_of, model, options):
+    case, sizes = case_of(model, OPTIONS[options])
+    case.check_against_plain(case.jobs(sizes))
+
+
+@pytest.mark.parametrize("model", ["wide", "cnn", "own"])
+@pytest.mark.parametrize("options", ["sgd", "all of sgd", "all of adam"])
+def test_correction_and_kept_state(case_of, model, options):
+    case, sizes = case_of(model, OPTIONS[options] | {"keep_state": True})
+    jobs = case.jobs(sizes, corrected=True)
+    first = case.check_against_plain(jobs)
+    # The first client comes new, beside others that have trained before.
+    jobs[1:] = [
+        dataclasses.replace(job, optimizer_state=trained.optimizer_state)
+        for job, trained in zip(jobs[1:], first[1:], strict=True)
+    ]
+    case.check_against_plain(jobs)
+
+
+@pytest.mark.parametrize("model", ["mlp", "regression", "cnn"])
+@pytest.mark.parametrize("batch", ["full", 100])
+def test_large_batches_of_very_unequal_clients(case_of, model, batch):
+    case, _ = case_of(model, {"batch_size": batch, "epochs": 2})
+    case.check_against_plain(case.jobs((150, 90, 5, 2)))
+
+
+def test_a_wide_layer_over_several_blocks(case_of):
+    case, _ = case_of("wide")
+    case.check_against_plain(case.jobs((150, 131, 70)))
+
+
+def test_a_loss_that_is_no_mean_of_rows():
+    weighted = functools.partial(nn.functional.cross_entropy, weight=torch.tensor([1.0, 5.0, 0.2]))
+    case = Case(lambda: Linear(6, 3), loss=weighted)
+    case.trainer.plain = None
+    case.check_against_plain(case.jobs((22,) * 8 + (7,)))
+
+
+def test_vmap_leaves_a_small_cohort_to_the_plain_loop():
+    case = Case(lambda: between(nn.Tanh()))
+    assert isinstance(case.trainer, VmapTrainer)
+    case.trainer.take_steps = None
+    case.check_against_plain(case.jobs((40, 4)))
+
+
+@pytest.mark.parametrize("model", [*MODELS, "wide"])
+@pytest.mark.parametrize("options", ["sgd", "adam"])
+def test_one_clients_nan_reaches_no_other(case_of, model, options):
+    case, sizes = case_of(model, OPTIONS[options])
+    jobs = case.jobs(sizes)
+    clean = case.train(jobs)
+    jobs[1] = dataclasses.replace(jobs[1], x=np.full(jobs[1].x.shape, np.nan, "f4"))
+    found = case.train(jobs)
+    assert np.isnan(found.pop(1).delta).any()
+    del clean[1]
+    for ours, theirs in zip(found, clean, strict=True):
+        assert (ours.delta.tobytes(), ours.loss) == (theirs.delta.tobytes(), theirs.loss)
+
+
+@pytest.fixture(params=["auto", "plain"])
+def one_row(request):
+    """Two weights, and a client of one row whose squared error has the given gradient at the start."""
+
+    def build(train, weights, gradient):
+        train = train | {"trainer": request.param}
+        case = Case(lambda: nn.Linear(2, 1, bias=False), Spec((2,), 1, "regression"), train)
+        assert isinstance(case.trainer, PlainTrainer) == (request.param == "plain")
+        x, weights = np.array([gradient], "f4"), np.array(weights, "f4")
+        return case, dataclasses.replace(case.jobs([1])[0], x=x, y=x @ weights[:, None] - 0.5, weights=weights)
+
+    return build
+
+
+@pytest.mark.parametrize(("keep_state", "wanted"), [(False, -0.20), (True, -0.29)])
+def test_momentum_between_rounds(one_row, keep_state, wanted):
+    train, weights, state = {"optimizer": {"momentum": 0.9}, "keep_state": keep_state}, np.zeros(2), {}
+    for _ in range(2):
+        case, job = one_row(train, weights, gradient=(1, 0))
+        (trained,) = case.train([dataclasses.replace(job, optimizer_state=state)])
+        weights, state = weights + trained.delta, trained.optimizer_state
+    assert weights == pytest.approx([wanted, 0])
+
+
+@pytest.mark.parametrize(("mu", "pull"), [(0.1, (0.3, 0.4)), (0, (0, 0))])
+def test_fedprox_pulls_by_mu_times_the_drift(one_row, mu, pull):
+    case, job = one_row({"proximal_mu": mu, "epochs": 2, "optimizer": {"learning_rate": 1}}, (1, 2), (0, 0))
+    # The correction moves the weights by (3, 4) in each of the two steps.
+    (trained,) = case.train([dataclasses.replace(job, correction=np.array([-3, -4], "f4"))])
+    assert np.array([6, 8]) - trained.delta == pytest.approx(pull, abs=1e-6)
+    assert trained.loss == 0.25
