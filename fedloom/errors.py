@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason outside its options."""
 
 
+class StateLost(RunError):
+    """A worker was lost with part of the run's state. The flow goes back to the latest checkpoint."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The nearest known word as a question, or else all of them."""
     by_lowercase = {name.lower(): name for name in known}

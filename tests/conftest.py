@@ -5,6 +5,8 @@ import pytest
 
 from fedloom.home import switch_telemetry_off
 
+pytest_plugins = ["tests.running"]
+
 switch_telemetry_off()
 for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "DASK_SCHEDULER_ADDRESS", "FEDLOOM_STORE"):
     os.environ.pop(name, None)

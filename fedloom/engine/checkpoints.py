@@ -1,6 +1,5 @@
-"""A run's folder in the store.
+"""A run's checkpoints and tables, in its folder of the store.
 
-run.json                      its options and its shards
 checkpoints/<round>/          state.safetensors, state.json, and manifest.json, written last
 tables/<round>-<table>.parquet   the rows since the checkpoint before
 """
@@ -10,7 +9,6 @@ import io
 import json
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 import safetensors.numpy
@@ -19,29 +17,33 @@ from fedloom import __version__
 from fedloom.engine.codec import decode, encode
 from fedloom.engine.run import Run, Saved
 from fedloom.engine.tables import history_table, uploads_table
-from fedloom.errors import InputError
+from fedloom.records import FORMAT, require_known_format
 from fedloom.store import Store
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 _KEPT = 2
 
 
 class Checkpoints:
     def __init__(self, folder: Store) -> None:
-        self._folder = folder
+        self.folder = folder
         self._parts: list[int] = []
+
+    @property
+    def round(self) -> int:
+        """Of the latest checkpoint that was begun or read."""
+        return self._parts[-1] if self._parts else 0
 
     def save(self, run: Run) -> None:
         """Write the run's state, and the rows that it has made since the last call, a round or more ago."""
         round, ledger = run.state.round, run.collect()
         tables = {"history": history_table(ledger.history), "uploads": uploads_table(ledger.uploads)}
         for name, table in tables.items():
-            self._folder.write(f"tables/{round:09}-{name}.parquet", table.to_parquet(index=False))
+            self.folder.write(f"tables/{round:09}-{name}.parquet", table.to_parquet(index=False))
         self._parts = [*self._parts, round]
 
-        checkpoint = self._folder / f"checkpoints/{round:09}"
+        checkpoint = self.folder / f"checkpoints/{round:09}"
         checkpoint.remove("manifest.json")
         tree, arrays = encode(run.snapshot())
         files = {"state.json": json.dumps(tree).encode(), "state.safetensors": safetensors.numpy.save(arrays)}
@@ -53,14 +55,14 @@ class Checkpoints:
         checkpoint.write("manifest.json", json.dumps(manifest).encode())
 
         kept = {f"{part:09}" for part in self._parts[-_KEPT:]}
-        for name in set((self._folder / "checkpoints").names()) - kept:
-            self._folder.remove(f"checkpoints/{name}")
+        for name in set((self.folder / "checkpoints").names()) - kept:
+            self.folder.remove(f"checkpoints/{name}")
 
     def latest(self) -> Saved | None:
         """The newest checkpoint that is whole. Rows after it are forgotten, and will be made again."""
         self._parts = []
-        for name in reversed((self._folder / "checkpoints").names()):
-            checkpoint = self._folder / f"checkpoints/{name}"
+        for name in reversed((self.folder / "checkpoints").names()):
+            checkpoint = self.folder / f"checkpoints/{name}"
             try:
                 manifest = json.loads(checkpoint.read("manifest.json"))
                 require_known_format(manifest, checkpoint)
@@ -81,16 +83,11 @@ class Checkpoints:
         return history_table([row for part in self.parts("history") for row in part.to_dict("records")])
 
     def _read_table(self, round: int, table: str) -> pd.DataFrame:
-        return pd.read_parquet(io.BytesIO(self._folder.read(f"tables/{round:09}-{table}.parquet")))
+        return pd.read_parquet(io.BytesIO(self.folder.read(f"tables/{round:09}-{table}.parquet")))
 
 
 class _Damaged(Exception):
     pass
-
-
-def require_known_format(record: dict[str, Any], where: Store) -> None:
-    if record["format"] > FORMAT:
-        raise InputError(f"{where.url} was written by fedloom {record['fedloom']}. Upgrade fedloom to open it.")
 
 
 def _read_checked(checkpoint: Store, name: str, sha256: str) -> bytes:

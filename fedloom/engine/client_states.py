@@ -12,7 +12,12 @@ Arrays = Mapping[str, Array]
 class ClientStates:
     def __init__(self, store: Store | None, snapshot: Any = None) -> None:
         """`store` is the run's own folder, where it has one."""
+        self._store = store
         self._arrays: dict[tuple[str, int], Arrays] = snapshot or {}
+
+    def keep_in(self, store: Store) -> None:
+        """A new run learns its folder only once MLflow has given it an id, before its first round."""
+        self._store = store
 
     def get(self, owner: str, client: int) -> Arrays:
         return self._arrays.get((owner, client), {})

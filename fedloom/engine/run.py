@@ -29,7 +29,7 @@ from fedloom.options.experiment import Experiment
 from fedloom.options.strategy import Centralized
 from fedloom.store import Store
 from fedloom.strategies.catalogue import build_strategy
-from fedloom.strategies.schedules import ByPoisson
+from fedloom.strategies.schedules import Always, ByPoisson
 
 log = logging.getLogger(__name__)
 _FAIRNESS = ["client_accuracy_mean", "client_accuracy_worst_decile"]
@@ -61,6 +61,8 @@ class Run:
         self.placement = place(options, shards, strategy, executor or InProcess(), device)
         workshop = self.placement.workshop
         self.shards, self.pipeline, self._layout = workshop.shards, workshop.pipeline, workshop.problem.layout
+        uploads_per_round = strategy.schedule.uploads_per_round if isinstance(strategy.schedule, Always) else 1
+        self.pipeline.admit(self.placement.workers_add, uploads_per_round)
         if self.pipeline.sampling_rate is not None:
             strategy.schedule = ByPoisson(self.pipeline.sampling_rate)
 
@@ -92,6 +94,22 @@ class Run:
     @property
     def ending(self) -> Ending | None:
         return ending_of(self.state, self.options.stop, self.pipeline.is_spent(self.state.pipeline))
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1, by the limit that is nearest."""
+        stop, state = self.options.stop, self.state
+        spent = [
+            (state.round, stop.round_limit),
+            (state.time_us / 1e6, stop.sim_time_s),
+            (state.totals.client_epochs, stop.client_epochs),
+            (state.last_row.get("epsilon", 0), stop.epsilon),
+        ]
+        return min(max(used / limit for used, limit in spent if limit), 1)
+
+    @property
+    def round_is_open(self) -> bool:
+        return self.clock.round.number > self.state.round
 
     @property
     def trainer(self) -> str:

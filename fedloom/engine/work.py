@@ -77,6 +77,7 @@ def job_for(workshop: Workshop, task: Task) -> Job:
         correction=task.correction,
         optimizer_state=kept,
         random=lambda purpose: stream(options.seed, purpose, task.sent_round, task.client, task.repeat),
+        thresholds=task.thresholds,
     )
 
 

@@ -6,24 +6,19 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from fedloom.options.aggregation import AnyAggregation, MeanAggregation
+from fedloom.options.attack import AnyAttack, NoAttack
 from fedloom.options.base import Options, Python
 from fedloom.options.compatibility import conflicts
 from fedloom.options.data import DataOptions
 from fedloom.options.devices import DeviceOptions
 from fedloom.options.ending import EvaluationOptions, StopOptions
 from fedloom.options.model import Linear, Model
+from fedloom.options.privacy import AnyPrivacy, NoPrivacy
 from fedloom.options.server import ServerOptions
-from fedloom.options.stages import (
-    AnyAggregation,
-    AnyAttack,
-    AnyPrivacy,
-    MeanAggregation,
-    NoAttack,
-    NoPrivacy,
-    UpdateOptions,
-)
 from fedloom.options.strategy import AnyStrategy, FedAvg
 from fedloom.options.train import TrainOptions
+from fedloom.options.update import UpdateOptions
 
 
 class Experiment(Options):

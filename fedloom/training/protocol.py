@@ -1,7 +1,7 @@
 """What a trainer is given, and what it returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -59,6 +59,8 @@ class Job:
     """What this client's last task returned, under `keep_state`."""
     random: Callable[[str], np.random.Generator]
     """This task's stream for a purpose."""
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+    """What the server sent along for the privacy stages."""
 
     def orders(self, epochs: int) -> list[Array]:
         """The order of the examples in each epoch."""

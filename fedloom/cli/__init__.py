@@ -1,0 +1,33 @@
+"""The command line. Each command imports what it needs as it runs, so that --help answers at once."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from fedloom import __version__
+from fedloom.errors import InputError, RunError
+
+# Each command is the function of its name, in the module of its name.
+_COMMANDS = ["init", "check", "run", "resume"]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _name in _COMMANDS:
+    app.command(_name.rstrip("_"))(getattr(import_module(f"fedloom.cli.{_name}"), _name))
+
+
+@app.callback(invoke_without_command=True)
+def fedloom(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Federated-learning experiments: one options file in, comparable runs in MLflow out."""
+    if version:
+        print(f"fedloom {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,51 @@
+"""What `run` and `resume` share: opening the site, calling the flow, and telling how it went."""
+
+import json
+import shlex
+
+import typer
+
+from fedloom.cli.display import Display, print_summary
+from fedloom.cli.logs import Logs, console
+from fedloom.cli.signals import exit_code, unwind_on_sigterm
+from fedloom.errors import RunError
+from fedloom.options.experiment import Experiment
+from fedloom.store import Store
+from fedloom.tasks.site import open_site
+
+
+def launch(
+    options: Experiment, resume: str | None, workers: int | None, device: str, store: Store, as_json: bool, logs: Logs
+) -> None:
+    unwind_on_sigterm()
+    display = Display()
+    try:
+        with display, open_site(workers, device, store, display, logs.worker_threshold):
+            from fedloom.flows.experiment import experiment
+
+            experiment(options, resume)
+    except RunError:
+        if not display.summary or display.summary.status != "diverged":
+            raise
+        raise typer.Exit(1) from None
+    except BaseException as error:
+        if isinstance(error, Exception):
+            raise
+        console.print("Stopped." if display.summary else "Stopped before the run began.")
+        raise typer.Exit(exit_code(error)) from None
+    finally:
+        _tell(display, store, as_json)
+
+
+def _tell(display: Display, store: Store, as_json: bool) -> None:
+    if not (summary := display.summary):
+        return
+    if as_json:
+        print(json.dumps(summary.as_json()))
+    if summary.status in ("failed", "interrupted"):
+        where = "" if store == Store.at() else f" --store {shlex.quote(store.url)}"
+        console.print(f"To continue from the last checkpoint: fedloom resume {summary.run_id}{where}", markup=False)
+    elif not as_json:
+        print_summary(summary)
+    elif summary.status == "diverged":
+        console.print(f"Diverged: {summary.reason}.", markup=False)

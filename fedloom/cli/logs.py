@@ -1,0 +1,60 @@
+"""Where the driver's log and the workers' go. Workers forward their records to the driver."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from fedloom.cli.flags import Level
+from fedloom.errors import InputError
+
+console = Console(stderr=True, highlight=False, soft_wrap=True)
+
+
+class _ToConsole(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else "dim"
+        console.print(self.format(record), style=style, markup=False, emoji=False)
+
+
+@dataclass(frozen=True)
+class Logs:
+    level: Level = Level.warning
+    file: Path | None = None
+    worker_level: Level = Level.warning
+    worker_file: Path | None = None
+
+    @property
+    def worker_threshold(self) -> int:
+        return _number(self.worker_level)
+
+    def start(self) -> None:
+        logger = logging.getLogger("fedloom")
+        logger.propagate = False
+        logger.setLevel(min(_number(self.level), self.worker_threshold))
+        logger.handlers = [
+            *_handlers(_number(self.level), self.file, from_workers=False),
+            *_handlers(self.worker_threshold, self.worker_file, from_workers=True),
+        ]
+
+
+def _number(level: Level) -> int:
+    return logging.getLevelNamesMapping()[level.upper()]
+
+
+def _handlers(level: int, file: Path | None, from_workers: bool) -> list[logging.Handler]:
+    """With a file, the terminal still shows warnings."""
+    message = "%(worker)s: %(message)s" if from_workers else "%(message)s"
+    handlers: list[logging.Handler] = [_ToConsole(max(level, logging.WARNING) if file else level)]
+    handlers[0].setFormatter(logging.Formatter(message))
+    if file:
+        try:
+            handlers.append(logging.FileHandler(file, encoding="utf-8"))
+        except OSError as error:
+            raise InputError(f"Cannot write the log file {file}: {error.strerror}.") from None
+        handlers[1].setLevel(level)
+        handlers[1].setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {message}"))
+    for handler in handlers:
+        handler.addFilter(lambda record: hasattr(record, "worker") == from_workers)
+    return handlers

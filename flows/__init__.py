@@ -1,0 +1,5 @@
+"""Prefect's flows: an experiment, a sweep, and their deployments."""
+
+from fedloom.home import switch_telemetry_off
+
+switch_telemetry_off()

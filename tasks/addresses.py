@@ -1,0 +1,56 @@
+"""Which servers a command uses: those that the environment names, else a running `fedloom up`'s, else its own."""
+
+import json
+import os
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from fedloom.errors import InputError
+from fedloom.home import home
+
+PREFECT, MLFLOW, DASK = "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "DASK_SCHEDULER_ADDRESS"
+_DEFAULT_PORTS = {"http": 80, "https": 443, "tcp": 8786, "tls": 8786}
+
+
+def up_file() -> Path:
+    """Where `fedloom up` lists its addresses, by the names of their variables."""
+    return home() / "up.json"
+
+
+def address(variable: str) -> str | None:
+    if given := os.environ.get(variable):
+        return given
+    try:
+        served: str | None = json.loads(up_file().read_text()).get(variable)
+    except FileNotFoundError:
+        return None
+    return served if served and answers(served) else None
+
+
+def checked_address(variable: str) -> str | None:
+    found = address(variable)
+    if found and not answers(found):
+        raise InputError(f"{variable} is {without_login(found)}, where nothing answers. Start it, or unset {variable}.")
+    return found
+
+
+def tracking_uri() -> str:
+    return checked_address(MLFLOW) or f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def answers(url: str) -> bool:
+    parts = urlsplit(url if "://" in url else f"tcp://{url}")
+    is_behind_proxy = parts.scheme.startswith("http") and os.environ.get(f"{parts.scheme}_proxy".upper())
+    if parts.scheme not in _DEFAULT_PORTS or is_behind_proxy:
+        return True
+    try:
+        socket.create_connection((parts.hostname, parts.port or _DEFAULT_PORTS[parts.scheme]), timeout=10).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def without_login(url: str) -> str:
+    netloc = urlsplit(url).netloc
+    return url.replace(netloc, netloc.rpartition("@")[2], 1)

@@ -1,0 +1,91 @@
+"""What a run leaves in MLflow and on its page in Prefect."""
+
+import base64
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
+
+from fedloom.engine.tables import clients_table
+from fedloom.options.files import to_yaml
+from fedloom.tasks.live_run import LiveRun
+from fedloom.tasks.step import step
+
+_UPLOADS_TO_DRAW = 200_000
+
+
+def announce(live: LiveRun) -> None:
+    """Attach the options, and link Prefect's run to MLflow's."""
+    tracker = live.tracker
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "options.yaml").write_text(to_yaml(live.run.options.model_dump(mode="json")), encoding="utf-8")
+        tracker.attach(Path(folder))
+    if tracker.url:
+        create_link_artifact(tracker.url, "This run in MLflow", description=f"MLflow's run {tracker.run_id}")
+    else:
+        page = f"http://127.0.0.1:5000/#/experiments/{tracker.experiment_id}/runs/{tracker.run_id}"
+        create_markdown_artifact(f"[This run in MLflow]({page}), under `fedloom up`: `{tracker.run_id}`")
+
+
+@step()
+def report(live: LiveRun) -> str:
+    """Attach the weights, the tables and the pictures. Returns the weights' hash."""
+    live.site.watcher.stage("Saving the results")
+    run, shards = live.run, live.run.shards
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        weights_sha256 = run.placement.export(run.state, folder / "weights.safetensors")
+        model = {
+            "spec": dataclasses.asdict(shards.spec),
+            "divisor": shards.divisor,
+            "labels": shards.labels,
+            "preprocessing": shards.preprocessing,
+        }
+        (folder / "model.json").write_text(json.dumps(model))
+        history = live.checkpoints.history()
+        history.to_csv(folder / "history.csv", index=False)
+        clients_table(run.state, shards).to_csv(folder / "clients.csv", index=False)
+        uploads = _write_uploads(live.checkpoints.parts("uploads"), folder / "uploads.parquet")
+        _draw(live, history, uploads, folder)
+        live.tracker.attach(folder)
+        if (curve := folder / "learning_curve.png").exists():
+            picture = base64.b64encode(curve.read_bytes()).decode()
+            create_image_artifact(f"data:image/png;base64,{picture}", description="Learning curve")
+    live.tracker.tag({"weights.sha256": weights_sha256})
+    return weights_sha256
+
+
+def _write_uploads(parts: Iterable[pd.DataFrame], file: Path) -> pd.DataFrame:
+    """Piece by piece, since the whole may not fit in memory. Returns its beginning."""
+    parts = iter(parts)
+    beginning = next(parts)
+    with pyarrow.parquet.ParquetWriter(file, pa.Schema.from_pandas(beginning, preserve_index=False)) as writer:
+        writer.write_table(pa.Table.from_pandas(beginning, writer.schema))
+        for part in parts:
+            writer.write_table(pa.Table.from_pandas(part, writer.schema))
+            if len(beginning) < _UPLOADS_TO_DRAW:
+                beginning = pd.concat([beginning, part], ignore_index=True)
+    return beginning
+
+
+def _draw(live: LiveRun, history: pd.DataFrame, uploads: pd.DataFrame, folder: Path) -> None:
+    from fedloom.pictures.curve import learning_curve
+    from fedloom.pictures.labels import label_distribution
+    from fedloom.pictures.staleness import staleness_histogram
+    from fedloom.pictures.timeline import timeline
+
+    figures = {
+        "label_distribution": label_distribution(live.run.shards),
+        "learning_curve": learning_curve(history),
+        "timeline": timeline(uploads),
+        "staleness": staleness_histogram(uploads),
+    }
+    for name, figure in figures.items():
+        if figure:
+            figure.savefig(folder / f"{name}.png")

@@ -1,0 +1,88 @@
+"""The engine's executor on a bare Dask client, whose tasks cost milliseconds where Prefect's cost hundreds."""
+
+import functools
+import logging
+import pickle
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
+
+from distributed import Client, Future
+
+if TYPE_CHECKING:
+    from fedloom.engine.executor import Handle
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+SETTINGS = {
+    "distributed.admin.large-graph-warning-threshold": "4GB",
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+_WORKER_LIST_AGE_S = 2.0
+
+
+def _call(pickled: bytes, *inputs: Any) -> Any:
+    return pickle.loads(pickled)(*inputs)
+
+
+def _identity(value: T) -> T:
+    return value
+
+
+class DaskExecutor:
+    """Many runs may share one, from several threads. Dask redoes whatever a lost worker held."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self._lock = threading.Lock()
+        self._shared: WeakSet[Future[Any]] = WeakSet()
+        self._given: dict[str, WeakSet[Future[Any]]] = {}
+        self._listed_at = -_WORKER_LIST_AGE_S
+
+    def share(self, value: T) -> "Handle[T]":
+        # As a task's result, unlike scattered data, it can be made again.
+        future = self._submit("share", functools.partial(_identity, value), (), None)
+        self._shared.add(future)
+        return future
+
+    def submit(self, function: Callable[..., T], *inputs: "Handle[Any]", **arguments: Any) -> "Handle[T]":
+        call = functools.partial(function, **arguments)
+        if not all(handle in self._shared for handle in inputs):
+            return self._submit(function.__name__, call, inputs, None)
+        # Left to itself, Dask would queue these all on the worker that first held the shared input.
+        with self._lock:
+            worker = self._least_busy()
+            future = self._submit(function.__name__, call, inputs, worker)
+            self._given[worker].add(future)
+        return future
+
+    def workers(self) -> list[str]:
+        """Their addresses. If there is none, this waits for one."""
+        if not (workers := self.client.nthreads()):
+            log.warning("Dask has no worker. Waiting for one.")
+        while not workers:
+            time.sleep(0.2)
+            workers = self.client.nthreads()
+        return sorted(workers)
+
+    def memory_mb(self) -> float:
+        """Of the largest worker."""
+        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        return float(max((worker["metrics"]["memory"] for worker in workers), default=0) / 2**20)
+
+    def _submit(self, name: str, call: Callable[..., T], inputs: tuple[Any, ...], worker: str | None) -> "Future[T]":
+        # As bytes, the call is neither searched for futures nor unpacked by the scheduler.
+        pickled, key = pickle.dumps(call, protocol=5), f"{name}-{uuid.uuid4().hex}"
+        where = {"workers": [worker], "allow_other_workers": True} if worker else {}
+        return self.client.submit(_call, pickled, *inputs, key=key, **where)  # type: ignore[no-any-return]
+
+    def _least_busy(self) -> str:
+        if time.monotonic() - self._listed_at > _WORKER_LIST_AGE_S:
+            self._given = {worker: self._given.get(worker, WeakSet()) for worker in self.workers()}
+            self._listed_at = time.monotonic()
+        return min(self._given, key=lambda worker: sum(not future.done() for future in self._given[worker]))

@@ -1,0 +1,71 @@
+"""Prefect's API for the length of one command, on loopback, with its database in the home."""
+
+import contextlib
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import httpx
+from filelock import FileLock
+
+from fedloom.home import home
+from fedloom.tasks.tether import Tethered, when_released
+
+SERVER_SETTINGS = {
+    # By default the server stores some 20 task states a second.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+}
+
+
+def prefect_home() -> dict[str, str]:
+    return {"PREFECT_HOME": str(home() / "prefect")}
+
+
+def migration_lock() -> FileLock:
+    """Two servers that start at once on a new database race in its migrations."""
+    return FileLock(home() / "prefect.lock")
+
+
+@dataclass(frozen=True)
+class EmbeddedPrefect:
+    url: str
+    child: Tethered
+
+    def wait_until_ready(self) -> None:
+        while True:
+            self.child.check()
+            with contextlib.suppress(httpx.TransportError):
+                httpx.get(f"{self.url}/health", timeout=5, trust_env=False).raise_for_status()
+                return
+
+
+@contextlib.contextmanager
+def embedded_prefect() -> Iterator[EmbeddedPrefect]:
+    """Returns at once: the port is bound here, and requests queue on it until the server is up."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}/api", listener.fileno()
+        child = Tethered("Prefect", __name__, fd, env=SERVER_SETTINGS | prefect_home(), fds=[fd])
+    with child:
+        yield EmbeddedPrefect(url, child)
+
+
+def _serve(fd: int) -> None:
+    # SQLite's journal makes it safe to end at any moment.
+    when_released()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            with migration_lock():
+                await super().startup(sockets)
+
+    config = uvicorn.Config(create_app(ephemeral=True), log_level="warning")
+    Server(config).run([socket.socket(fileno=fd)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,95 @@
+"""A Dask cluster on this machine, on loopback, in a process of its own."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, Any
+
+from fedloom.tasks.tether import Tethered, when_released
+
+_MALLOC = {
+    # Dask's default hands memory back after every step, which makes training up to 1.8 times slower.
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+}
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+
+
+@dataclass(frozen=True)
+class LocalCluster:
+    child: Tethered
+    announcement: IO[str]
+
+    @cached_property
+    def address(self) -> str:
+        """The scheduler's, once every worker has joined."""
+        while not (line := self.announcement.readline()):
+            self.child.check()
+        return line.strip()
+
+
+@contextlib.contextmanager
+def local_cluster(workers: int | None, device: str = "cpu", port: int = 0) -> Iterator[LocalCluster]:
+    """Returns at once. By default there is a worker per core, or per GPU."""
+    ours, theirs = os.pipe()
+    child = Tethered("Dask", __name__, workers or 0, device, port, theirs, env=_MALLOC | _ONE_THREAD, fds=[theirs])
+    os.close(theirs)
+    with child, os.fdopen(ours) as announcement:
+        yield LocalCluster(child, announcement)
+
+
+def _serve(workers: int, device: str, port: int, announce_fd: int) -> None:
+    scratch = tempfile.mkdtemp(prefix="fedloom-dask-")
+    when_released(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    method = _start_forkserver() if sys.platform == "linux" else "spawn"
+    import dask
+    from dask.system import CPU_COUNT
+    from distributed import Nanny, Scheduler, SpecCluster
+
+    from fedloom.tasks.dask_executor import SETTINGS
+
+    dask.config.set(SETTINGS)
+    dask.config.set({f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in _MALLOC.items()})
+    dask.config.set({"distributed.worker.multiprocessing-method": method, "temporary-directory": scratch})
+    gpus = _gpus(device)
+    on_loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+
+    def worker(number: int) -> dict[str, Any]:
+        env = {"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {}
+        return {"cls": Nanny, "options": {"nthreads": 1, "memory_limit": 0, "env": env, **on_loopback}}
+
+    count = workers or len(gpus) or CPU_COUNT
+    scheduler = {"cls": Scheduler, "options": {"port": port, **on_loopback}}
+    cluster = SpecCluster({number: worker(number) for number in range(count)}, scheduler, silence_logs=logging.WARNING)
+    cluster.wait_for_workers(count)
+    os.write(announce_fd, f"{cluster.scheduler_address}\n".encode())
+    threading.Event().wait()
+
+
+def _start_forkserver() -> str:
+    """Importing torch is most of a worker's start and of its memory, so the workers share one import."""
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(["distributed", "fedloom.engine.work", "fedloom.engine.evaluation"])
+    forkserver.ensure_running()
+    return "forkserver"
+
+
+def _gpus(device: str) -> list[str]:
+    if device != "cuda":
+        return []
+    import torch
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",") if visible else [str(number) for number in range(torch.cuda.device_count())]
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

@@ -1,0 +1,149 @@
+"""Where runs take place: the servers, the store and the device. None of it changes a result."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from fedloom import __version__
+from fedloom.errors import InputError
+from fedloom.home import home
+from fedloom.store import Store
+from fedloom.tasks import addresses
+from fedloom.tasks.embedded_prefect import embedded_prefect, prefect_home
+from fedloom.tasks.local_cluster import local_cluster
+from fedloom.tasks.watcher import Watcher
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from fedloom.tasks.dask_executor import DaskExecutor
+
+log = logging.getLogger(__name__)
+_current: ContextVar["Site"] = ContextVar("site")
+
+
+@dataclass(frozen=True)
+class Site:
+    executor: "DaskExecutor"
+    tracking_uri: str
+    store: Store
+    device: str
+    prefect_is_embedded: bool
+    watcher: Watcher
+    stop: threading.Event = field(default_factory=threading.Event)
+    """Set it to interrupt the runs of other threads at the end of their rounds."""
+
+
+@contextlib.contextmanager
+def current_site() -> Iterator[Site]:
+    """Inside a flow: the site that its caller opened, or else one from the environment."""
+    if site := _current.get(None):
+        yield site
+        return
+    with open_site(device=os.environ.get("FEDLOOM_DEVICE", "cpu"), inside_flow=True) as site:
+        yield site
+
+
+@contextlib.contextmanager
+def open_site(
+    workers: int | None = None,
+    device: str = "cpu",
+    store: Store | None = None,
+    watcher: Watcher | None = None,
+    worker_log_level: int = logging.WARNING,
+    inside_flow: bool = False,
+) -> Iterator[Site]:
+    """Whatever is missing starts here, side by side, while this process imports its own libraries."""
+    require_device(device)
+    prefect_url = None if inside_flow else addresses.checked_address(addresses.PREFECT)
+    scheduler, tracking_uri = _scheduler(workers), addresses.tracking_uri()
+    home().mkdir(parents=True, exist_ok=True)
+
+    with contextlib.ExitStack() as stack:
+        prefect = None if inside_flow or prefect_url else stack.enter_context(embedded_prefect())
+        cluster = None if scheduler else stack.enter_context(local_cluster(workers, device))
+        if url := prefect.url if prefect else prefect_url:
+            stack.enter_context(_using_prefect(url, prefect is not None))
+
+        from fedloom.tasks.dask_executor import DaskExecutor
+        from fedloom.tasks.step import wait_until_recorded
+        from fedloom.tasks.tracking import open_tracking
+
+        open_tracking(tracking_uri)
+        import fedloom.flows.experiment  # noqa: F401  # Torch loads while the servers start.
+
+        client = stack.enter_context(_connect(cluster.address if cluster else str(scheduler)))
+        executor = DaskExecutor(client)
+        if not cluster:
+            _check_workers(executor)
+        client.forward_logging("fedloom", worker_log_level)
+        client.run(logging.getLogger("fedloom").setLevel, worker_log_level)
+        if prefect:
+            prefect.wait_until_ready()
+            stack.callback(wait_until_recorded)
+
+        site = Site(executor, tracking_uri, store or Store.at(), device, prefect is not None, watcher or Watcher())
+        stack.callback(_current.reset, _current.set(site))
+        yield site
+
+
+def require_device(device: str) -> None:
+    if device not in ("cpu", "cuda"):
+        raise InputError(f"--device must be cpu or cuda, not '{device}'.")
+    if device == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise InputError(f"--device cuda: torch {torch.__version__} finds no GPU. Use --device cpu.")
+
+
+def _scheduler(workers: int | None) -> str | None:
+    scheduler = addresses.checked_address(addresses.DASK)
+    if scheduler and workers:
+        log.warning("--workers has no effect: the Dask cluster at %s is in use.", scheduler)
+    return scheduler
+
+
+@contextlib.contextmanager
+def _using_prefect(url: str, is_embedded: bool) -> Iterator[None]:
+    if "prefect" not in sys.modules:
+        # Prefect reads these as it is imported. Its own pages get its logs; the terminal does not.
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+        if not os.environ.get(addresses.PREFECT):
+            os.environ.update(prefect_home())
+    from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: url, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: not is_embedded}):
+        yield
+
+
+def _connect(scheduler: str) -> "Client":
+    import dask
+    from distributed import Client
+
+    from fedloom.tasks.dask_executor import SETTINGS
+
+    dask.config.set(SETTINGS)
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    return Client(scheduler, set_as_default=False, timeout=60)
+
+
+def _check_workers(executor: "DaskExecutor") -> None:
+    def version() -> str | None:
+        try:
+            import fedloom
+        except ImportError:
+            return None
+        return fedloom.__version__
+
+    executor.workers()
+    others = {worker: found for worker, found in executor.client.run(version).items() if found != __version__}
+    if others:
+        named = ", ".join(f"{worker} has {found or 'none'}" for worker, found in sorted(others.items()))
+        raise InputError(f"This is fedloom {__version__}, but of Dask's workers {named}. Install the same on each.")

@@ -1,0 +1,67 @@
+"""Child processes that end with their parent, even if it is killed, and that its Ctrl-C does not reach."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+from fedloom.errors import RunError
+from fedloom.home import home
+
+_LARGEST_LOG = 2**24
+
+
+class Tethered:
+    """Runs a module of ours, which must call `when_released`. Its output goes to a log in the home."""
+
+    def __init__(
+        self, name: str, module: str, *arguments: object, env: Mapping[str, str] = {}, fds: Sequence[int] = ()
+    ) -> None:
+        self.name, self.log = name, home() / "logs" / f"{name.lower()}.log"
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        has_room = self.log.exists() and self.log.stat().st_size < _LARGEST_LOG
+        with self.log.open("ab" if has_room else "wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *map(str, arguments)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env},
+                pass_fds=fds,
+                start_new_session=True,
+            )
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            raise RunError(f"{self.name} has stopped. Its log is {self.log}.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+def when_released(act: Callable[[], None] = lambda: None) -> None:
+    """In the child: once the parent lets go or dies, call `act`, and then end with all descendants."""
+
+    def watch() -> None:
+        # Not sys.stdin, whose lock a forked child would inherit, held.
+        while os.read(0, 1):
+            pass
+        try:
+            act()
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

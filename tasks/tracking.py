@@ -1,0 +1,160 @@
+"""One run in MLflow. Writes go through a thread, off the critical path, and wait out an outage."""
+
+import functools
+import logging
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Self, TypeVar
+
+import requests
+from filelock import FileLock
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Metric, Param, RunTag
+
+from fedloom.errors import InputError
+from fedloom.home import home
+from fedloom.patience import patiently
+from fedloom.tasks.addresses import without_login
+from fedloom.tasks.watcher import Status
+
+T = TypeVar("T")
+
+_MLFLOW_STATUS = {"finished": "FINISHED", "diverged": "FAILED", "failed": "FAILED", "interrupted": "KILLED"}
+_LONGEST_PARAM = 6000
+
+
+@functools.cache
+def open_tracking(uri: str) -> MlflowClient:
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    for name in ("mlflow", "alembic", "urllib3"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    home().mkdir(parents=True, exist_ok=True)
+    # Two processes that create one database race in its migrations.
+    with FileLock(home() / "mlflow.lock"):
+        if uri.startswith("sqlite:"):
+            from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+            # Left to MLflow, the default experiment's artifacts would go to the working folder.
+            SqlAlchemyStore(uri, str(home() / "artifacts"))
+        return MlflowClient(uri)
+
+
+def with_patience(uri: str, call: Callable[[MlflowClient], T]) -> T:
+    return patiently(lambda: call(open_tracking(uri)), f"MLflow at {without_login(uri)}", _is_outage)
+
+
+def experiment_id(uri: str, name: str) -> str:
+    """Of the experiment with this name, which is created or restored if need be."""
+
+    def find_or_create(client: MlflowClient) -> str:
+        if not client.get_experiment_by_name(name):
+            try:
+                client.create_experiment(name, None if uri.startswith("http") else str(home() / "artifacts"))
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        experiment = client.get_experiment_by_name(name)
+        assert experiment
+        if experiment.lifecycle_stage == "deleted":
+            client.restore_experiment(experiment.experiment_id)
+        return str(experiment.experiment_id)
+
+    return with_patience(uri, find_or_create)
+
+
+class Tracker:
+    def __init__(self, uri: str, run_id: str, experiment: str, last_steps: dict[str, int]) -> None:
+        self.uri, self.run_id, self.experiment_id = uri, run_id, experiment
+        self.url = None
+        if uri.startswith("http"):
+            self.url = f"{without_login(uri).rstrip('/')}/#/experiments/{experiment}/runs/{run_id}"
+        self._last_steps = last_steps
+        self._writes: queue.SimpleQueue[Callable[[MlflowClient], object] | None] = queue.SimpleQueue()
+        self._error: BaseException | None = None
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+
+    @classmethod
+    def create(
+        cls, uri: str, experiment: str, name: str | None, params: Mapping[str, str], tags: Mapping[str, str]
+    ) -> Self:
+        where = experiment_id(uri, experiment)
+        run_id = with_patience(uri, lambda client: client.create_run(where, tags=dict(tags), run_name=name)).info.run_id
+        logged = [Param(key, value[:_LONGEST_PARAM]) for key, value in params.items()]
+        with_patience(uri, lambda client: client.log_batch(run_id, params=logged))
+        return cls(uri, run_id, where, {})
+
+    @classmethod
+    def reopen(cls, uri: str, run_id: str) -> Self:
+        def reopen(client: MlflowClient) -> Self:
+            run = client.get_run(run_id)
+            if run.info.lifecycle_stage == "deleted":
+                client.restore_run(run_id)
+            client.update_run(run_id, status="RUNNING")
+            histories = {key: client.get_metric_history(run_id, key) for key in run.data.metrics}
+            last_steps = {key: max(point.step for point in points) for key, points in histories.items()}
+            return cls(uri, run_id, run.info.experiment_id, last_steps)
+
+        try:
+            return with_patience(uri, reopen)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            raise InputError(
+                f"MLflow at {without_login(uri)} has no run {run_id}. Set MLFLOW_TRACKING_URI as it was for that run."
+            ) from None
+
+    def log(self, rows: Iterable[Mapping[str, float]]) -> None:
+        """Rows of the history. What MLflow already has is passed over, since it would keep a step twice."""
+        metrics, now_ms = [], int(time.time() * 1000)
+        for row in rows:
+            step = int(row["round"])
+            for key, value in row.items():
+                if step > self._last_steps.get(key, 0) and not math.isnan(value):
+                    self._last_steps[key] = step
+                    metrics.append(Metric(key, float(value), now_ms, step))
+        if metrics:
+            # With its timestamp fixed here, a write that is repeated after an outage adds nothing.
+            self._later(lambda client: client.log_batch(self.run_id, metrics=metrics))
+
+    def tag(self, tags: Mapping[str, str]) -> None:
+        self._later(lambda client: client.log_batch(self.run_id, tags=[RunTag(*tag) for tag in tags.items()]))
+
+    def attach(self, folder: Path) -> None:
+        with_patience(self.uri, lambda client: client.log_artifacts(self.run_id, str(folder)))
+
+    def end(self, status: Status, reason: str, timeout_s: float | None = None) -> None:
+        """Wait for every write, or for `timeout_s`: resuming logs what was left."""
+        tags = [RunTag("fedloom.status", status), RunTag("fedloom.reason", reason[:_LONGEST_PARAM])]
+        self._writes.put(lambda client: client.log_batch(self.run_id, tags=tags))
+        self._writes.put(lambda client: client.set_terminated(self.run_id, _MLFLOW_STATUS[status]))
+        self._writes.put(None)
+        self._writer.join(timeout_s)
+        if self._error and timeout_s is None:
+            raise self._error
+
+    def _later(self, write: Callable[[MlflowClient], object]) -> None:
+        if self._error:
+            raise self._error
+        self._writes.put(write)
+
+    def _write(self) -> None:
+        # It stops at the first failure: a later step on record would hide the gap from a resumed run.
+        try:
+            while write := self._writes.get():
+                with_patience(self.uri, write)
+        except Exception as error:
+            self._error = error
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, MlflowException):
+        return "API request to" in error.message or "database is locked" in error.message
+    return isinstance(error, requests.ConnectionError | requests.Timeout)

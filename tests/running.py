@@ -1,0 +1,107 @@
+"""Real servers for tests, and the command line against them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from fedloom.options.files import to_yaml
+from fedloom.tasks.embedded_prefect import embedded_prefect
+from fedloom.tasks.local_cluster import local_cluster
+
+
+def wait_for(condition, timeout_s=120):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def write_options(folder, options, name="options.yaml"):
+    file = Path(folder, name)
+    file.write_text(to_yaml(options if isinstance(options, dict) else options.model_dump(mode="json")))
+    return file
+
+
+@dataclass(frozen=True)
+class Cli:
+    """`fedloom` as a process of its own."""
+
+    env: dict
+
+    def start(self, *arguments, **popen):
+        env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent), **self.env}
+        command = [sys.executable, "-P", "-m", "fedloom", *map(str, arguments)]
+        return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **popen)
+
+    def __call__(self, *arguments, **popen):
+        with self.start(*arguments, **popen) as process:
+            try:
+                stdout, stderr = process.communicate(timeout=300)
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def json(self, *arguments, **popen):
+        done = self(*arguments, "--json", **popen)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+
+def _executor(workers):
+    from distributed import Client
+
+    from fedloom.tasks.dask_executor import DaskExecutor
+
+    with local_cluster(workers) as cluster, Client(cluster.address, set_as_default=False) as client:
+        yield DaskExecutor(client)
+
+
+@pytest.fixture(scope="session")
+def one_worker(fedloom_home):
+    yield from _executor(1)
+
+
+@pytest.fixture(scope="session")
+def two_workers(fedloom_home):
+    yield from _executor(2)
+
+
+@pytest.fixture(scope="session")
+def prefect_url(fedloom_home):
+    with embedded_prefect() as prefect:
+        prefect.wait_until_ready()
+        yield prefect.url
+
+
+@pytest.fixture(scope="session")
+def cli(prefect_url, two_workers):
+    """Against the session's Prefect server and Dask cluster, and the MLflow database of its home."""
+    return Cli({"PREFECT_API_URL": prefect_url, "DASK_SCHEDULER_ADDRESS": two_workers.client.scheduler.address})
+
+
+@pytest.fixture(scope="session")
+def site(prefect_url, two_workers):
+    """For flows that are called in this process, which costs far less than a command."""
+    from fedloom.tasks.site import open_site
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", prefect_url)
+        patch.setenv("DASK_SCHEDULER_ADDRESS", two_workers.client.scheduler.address)
+        with open_site() as site:
+            patch.undo()
+            yield site
+
+
+@pytest.fixture(scope="session")
+def mlflow(fedloom_home):
+    from fedloom.tasks.tracking import open_tracking
+
+    return open_tracking(f"sqlite:///{fedloom_home / 'mlflow.db'}")
