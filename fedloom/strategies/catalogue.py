@@ -5,14 +5,41 @@ from fedloom.errors import InputError
 from fedloom.options import strategy as chosen
 from fedloom.options.experiment import Experiment
 from fedloom.strategies.base import Strategy
+from fedloom.strategies.batched_fedasync import BatchedFedAsync
 from fedloom.strategies.centralized import Centralized
+from fedloom.strategies.decentralized import AllToAll, OnGraph
+from fedloom.strategies.fedasync import FedAsync
 from fedloom.strategies.fedavg import FedAvg
+from fedloom.strategies.fedbuff import FedBuff
+from fedloom.strategies.fedcrdt import FedCrdt
+from fedloom.strategies.fedsemisync import FedSemiSync
+from fedloom.strategies.li_fedavg import SchemeI, SchemeII
+from fedloom.strategies.local import Local
+from fedloom.strategies.scaffold import Scaffold
 
 
 def build_strategy(experiment: Experiment) -> Strategy:
     match options := experiment.strategy:
         case chosen.FedAvg():
             return FedAvg(options)
+        case chosen.LiFedAvg():
+            return SchemeI(options) if options.scheme == "I" else SchemeII(options)
+        case chosen.Scaffold():
+            return Scaffold(options)
+        case chosen.FedAsync():
+            return FedAsync(options)
+        case chosen.BatchedFedAsync():
+            return BatchedFedAsync(options)
+        case chosen.FedSemiSync():
+            return FedSemiSync(options)
+        case chosen.FedCrdt():
+            return FedCrdt(options)
+        case chosen.FedBuff():
+            return FedBuff(options)
+        case chosen.Decentralized():
+            return AllToAll(options) if options.topology.type == "complete" else OnGraph(options)
+        case chosen.Local():
+            return Local(options)
         case chosen.Centralized():
             return Centralized()
         case chosen.PythonStrategy():

@@ -13,15 +13,19 @@ from fedloom.strategies.schedules import InRounds
 class FedAvg(Strategy):
     def __init__(self, options: options.FedAvg) -> None:
         self.options = options
-        self.schedule = InRounds(
-            options.fraction_of_clients_per_round,
-            options.over_selection,
-            options.deadline_ms,
-            min_participants=options.min_participants,
-        )
+        self.schedule = rounds_of(options)
 
     def on_round_end(self, server: Server) -> None:
         change = server.aggregate()
         if self.options.average_over == "all":
             change = change * (server.added_weight / server.total_weight)
         server.step(change)
+
+
+def rounds_of(options: options.ImpatientRoundOptions) -> InRounds:
+    return InRounds(
+        options.fraction_of_clients_per_round,
+        options.over_selection,
+        options.deadline_ms,
+        min_participants=options.min_participants,
+    )
