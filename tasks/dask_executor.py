@@ -1,19 +1,22 @@
 """The engine's executor on a bare Dask client, whose tasks cost milliseconds where Prefect's cost hundreds."""
 
 import functools
+import itertools
 import logging
 import pickle
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 from distributed import Client, Future
 
+from fedloom.tasks.hosting import DaskHost, call_pickled, submit_watched
+
 if TYPE_CHECKING:
-    from fedloom.engine.executor import Handle
+    from fedloom.engine.executor import Handle, Host
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -24,10 +27,6 @@ SETTINGS = {
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 _WORKER_LIST_AGE_S = 2.0
-
-
-def _call(pickled: bytes, *inputs: Any) -> Any:
-    return pickle.loads(pickled)(*inputs)
 
 
 def _identity(value: T) -> T:
@@ -51,15 +50,11 @@ class DaskExecutor:
         return future
 
     def submit(self, function: Callable[..., T], *inputs: "Handle[Any]", **arguments: Any) -> "Handle[T]":
-        call = functools.partial(function, **arguments)
-        if not all(handle in self._shared for handle in inputs):
-            return self._submit(function.__name__, call, inputs, None)
-        # Left to itself, Dask would queue these all on the worker that first held the shared input.
-        with self._lock:
-            worker = self._least_busy()
-            future = self._submit(function.__name__, call, inputs, worker)
-            self._given[worker].add(future)
-        return future
+        start = functools.partial(self._start, function.__name__, functools.partial(function, **arguments))
+        return submit_watched(start, inputs)
+
+    def host(self, values: Sequence[T]) -> "list[Host[T]]":
+        return [DaskHost(self.client, worker, value) for worker, value in zip(itertools.cycle(self.workers()), values)]
 
     def workers(self) -> list[str]:
         """Their addresses. If there is none, this waits for one."""
@@ -75,11 +70,20 @@ class DaskExecutor:
         workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
         return float(max((worker["metrics"]["memory"] for worker in workers), default=0) / 2**20)
 
-    def _submit(self, name: str, call: Callable[..., T], inputs: tuple[Any, ...], worker: str | None) -> "Future[T]":
-        # As bytes, the call is neither searched for futures nor unpacked by the scheduler.
+    def _start(self, name: str, call: Callable[..., T], inputs: Sequence[Any]) -> "Future[T]":
+        if inputs and inputs[0] not in self._shared:
+            return self._submit(name, call, inputs, None)
+        # Left to itself, Dask would queue these all on the worker that first held the shared input.
+        with self._lock:
+            worker = self._least_busy()
+            future = self._submit(name, call, inputs, worker)
+            self._given[worker].add(future)
+        return future
+
+    def _submit(self, name: str, call: Callable[..., T], inputs: Sequence[Any], worker: str | None) -> "Future[T]":
         pickled, key = pickle.dumps(call, protocol=5), f"{name}-{uuid.uuid4().hex}"
         where = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        return self.client.submit(_call, pickled, *inputs, key=key, **where)  # type: ignore[no-any-return]
+        return self.client.submit(call_pickled, pickled, *inputs, key=key, **where)  # type: ignore[no-any-return]
 
     def _least_busy(self) -> str:
         if time.monotonic() - self._listed_at > _WORKER_LIST_AGE_S:

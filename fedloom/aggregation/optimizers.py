@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.aggregation.rules import step_rows, stepped
+from fedloom.aggregation.rules import is_lazy, step_rows, stepped
 from fedloom.errors import InputError, suggestion
 from fedloom.numeric import Array
-from fedloom.options.server import Ftrl, LazyAdam, Rule, ServerOptions
+from fedloom.options.server import Ftrl, Rule, ServerOptions
 from fedloom.training.layout import Layout, Slot
 
 OptimizerState = dict[str, Any]
@@ -50,8 +50,8 @@ class ServerOptimizer:
     ) -> None:
         """`tables` gives, for each parameter that is one, the rows that the data of this step's clients names."""
         self._tables = tables or {}
-        self.rules = rules_for(server, [slot.name for slot in layout.weights])
-        self._stretches = _stretches(layout, self.rules, self._tables)
+        rules = rules_for(server, [slot.name for slot in layout.weights])
+        self._stretches = _stretches(layout, rules, self._tables)
 
     def step(self, weights: Array, change: Array, state: OptimizerState) -> Array:
         """The new weights. `state` starts empty, and is updated in place."""
@@ -77,7 +77,7 @@ class ServerOptimizer:
 
 def _stretches(layout: Layout, rules: Mapping[str, Rule], tables: Collection[str]) -> list[_Stretch]:
     def kind(slot: Slot) -> tuple[Rule, Slot | None]:
-        by_row = slot.name in tables and isinstance(rules[slot.name], LazyAdam | Ftrl)
+        by_row = slot.name in tables and is_lazy(rules[slot.name])
         return rules[slot.name], slot if by_row else None
 
     stretches = []

@@ -1,9 +1,10 @@
 """Where pure functions run. The engine knows only this protocol; Dask's side of it is in fedloom.tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -13,12 +14,28 @@ class Handle(Protocol[T_co]):
     def result(self) -> T_co: ...
 
 
+class Host(Protocol[T_co]):
+    """An object with state, on one worker. Once that is lost, whatever depends on a call raises StateLost."""
+
+    def call(self, method: Callable[..., R], *inputs: Handle[Any], **arguments: Any) -> Handle[R]:
+        """Start `method(the object, *results of inputs, **arguments)`.
+
+        Calls run one at a time, in any order, and perhaps twice or only when their result is asked for.
+        """
+
+    def close(self) -> None:
+        """Free the object."""
+
+
 class Executor(Protocol):
     def share(self, value: T) -> Handle[T]:
         """A value that many calls take: it travels to each worker once."""
 
     def submit(self, function: Callable[..., T], *inputs: Handle[Any], **arguments: Any) -> Handle[T]:
         """Start `function(*results of inputs, **arguments)`."""
+
+    def host(self, values: Sequence[T]) -> list[Host[T]]:
+        """Deal these objects out to the workers, where they stay."""
 
 
 class Deferred(Generic[T]):
@@ -34,9 +51,23 @@ class Deferred(Generic[T]):
         return self._value
 
 
+class _Here(Generic[T]):
+    def __init__(self, value: T) -> None:
+        self._value = value
+
+    def call(self, method: Callable[..., R], *inputs: Handle[Any], **arguments: Any) -> Handle[R]:
+        return Deferred(lambda: method(self._value, *(handle.result() for handle in inputs), **arguments))
+
+    def close(self) -> None:
+        del self._value
+
+
 class InProcess:
     def share(self, value: T) -> Handle[T]:
         return Deferred(lambda: value)
 
     def submit(self, function: Callable[..., T], *inputs: Handle[Any], **arguments: Any) -> Handle[T]:
         return Deferred(lambda: function(*(handle.result() for handle in inputs), **arguments))
+
+    def host(self, values: Sequence[T]) -> list[Host[T]]:
+        return [_Here(value) for value in values]

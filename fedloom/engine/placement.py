@@ -1,13 +1,15 @@
 """Where the global model lives, and so how it is trained, stepped, scored and exported."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 
-from fedloom.data.shards import Shards
+from fedloom.aggregation.optimizers import ServerOptimizer
 from fedloom.engine.clock import Clock
 from fedloom.engine.cohorts import Cohorts
 from fedloom.engine.evaluation import Evaluation, Evaluator
@@ -17,24 +19,40 @@ from fedloom.engine.state import RunState, Task
 from fedloom.engine.work import Receipt
 from fedloom.engine.workshop import Workshop
 from fedloom.numeric import Array
-from fedloom.options.experiment import Experiment
+from fedloom.parameter_server.tables import Table
 from fedloom.store import Store
 from fedloom.strategies.base import Assignment, Strategy
 from fedloom.strategies.schedules import InRounds
-from fedloom.training.initial import check_fit, initial_module
+from fedloom.training.initial import check_fit
 from fedloom.training.isolation import isolated
 
 
 class Placement:
     """The model lives with the driver, in the run's state, and travels whole."""
 
-    def __init__(self, workshop: Workshop, strategy: Strategy, executor: Executor) -> None:
-        self.workshop, self.strategy = workshop, strategy
-        shared = executor.share(workshop)
+    clock: Clock
+
+    def __init__(self, workshop: Workshop, strategy: Strategy, executor: Executor, tables: Sequence[Table]) -> None:
+        self.workshop, self.strategy, self.tables = workshop, strategy, tables
+        self.shared = shared = executor.share(workshop)
         self.cohorts = Cohorts(workshop, shared, executor)
         self.evaluator = Evaluator(workshop, shared, executor)
         only_adds = type(strategy).on_upload is Strategy.on_upload
         self.workers_add = only_adds and isinstance(strategy.schedule, InRounds)
+
+    @functools.cached_property
+    def optimizer(self) -> ServerOptimizer:
+        rows_sent = {table.parameter: functools.partial(self.rows_sent, table) for table in self.tables}
+        return ServerOptimizer(self.workshop.options.server, self.workshop.problem.layout, rows_sent)
+
+    def inputs_of(self, clients: Sequence[int]) -> Array:
+        train = self.workshop.shards.train
+        return np.concatenate([train.x[:0], *(train.x[train.offsets[k] : train.offsets[k + 1]] for k in clients)])
+
+    def rows_sent(self, table: Table) -> Array:
+        """Those that the data of this round's applied uploads names."""
+        applied = [row.client for row in self.clock.round.rows if row.outcome == "applied"]
+        return table.named_by(self.inputs_of(applied))
 
     def start(self, checkpoint: Store | None) -> tuple[Array, Array]:
         """Called before the first round or on resuming; returns the initial weights and buffers."""
@@ -66,7 +84,11 @@ class Placement:
         return Evaluation(metrics, own.client_accuracy)
 
     def metrics(self, server: Server) -> dict[str, float]:
-        return self.strategy.metrics(server)
+        touched = {"rows_touched": sum(len(self.rows_sent(table)) for table in self.tables)} if self.tables else {}
+        return touched | self.model_metrics(server) | self.strategy.metrics(server)
+
+    def model_metrics(self, server: Server) -> dict[str, float]:
+        return self.optimizer.metrics(server.weights)
 
     def save(self, checkpoint: Store) -> None:
         """Add to a checkpoint what the run's state does not hold."""
@@ -87,13 +109,28 @@ class Placement:
         """Free what the workers hold."""
 
 
-def place(options: Experiment, shards: Shards, strategy: Strategy, executor: Executor, device: str) -> Placement:
-    return Placement(Workshop.of(options, shards, initial_module(options, shards), device), strategy, executor)
+class TensorHash:
+    """Over each tensor's name, dtype, shape and bytes. A tensor may come in pieces."""
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self.begin(name, tensor.dtype, tensor.shape)
+        self.extend(tensor.contiguous().reshape(-1).view(torch.uint8).numpy())
+
+    def begin(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> None:
+        self._digest.update(f"{name} {dtype} {tuple(shape)}\n".encode())
+
+    def extend(self, piece: Array) -> None:
+        self._digest.update(piece.data)
+
+    def hexdigest(self) -> str:
+        return self._digest.hexdigest()
 
 
 def weights_sha256(weights: Mapping[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
+    digest = TensorHash()
     for name, tensor in sorted(weights.items()):
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
-        digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digest.add(name, tensor)
     return digest.hexdigest()

@@ -8,7 +8,6 @@ import logging
 import numpy as np
 
 from fedloom.aggregation.buffers import BufferMean
-from fedloom.aggregation.optimizers import ServerOptimizer
 from fedloom.aggregation.primitive import NothingToReport
 from fedloom.data.shards import Shards
 from fedloom.devices.fleet import Fleet
@@ -18,7 +17,7 @@ from fedloom.engine.clock import Clock
 from fedloom.engine.ending import Ending, ending_of
 from fedloom.engine.exchange import Exchange
 from fedloom.engine.executor import Executor, InProcess
-from fedloom.engine.placement import place
+from fedloom.engine.placing import place
 from fedloom.engine.round import Round
 from fedloom.engine.server import Server
 from fedloom.engine.state import RunState
@@ -73,10 +72,11 @@ class Run:
         self.ledger = Ledger()
 
         self.clock = Clock(self.state, self._fleet(), self.shards.train.sizes, options.seed)
+        self.placement.clock = self.clock
         self._open_round()
         self.server = Server(
             self.clock,
-            ServerOptimizer(options.server, self._layout),
+            self.placement.optimizer,
             self.client_states,
             self.pipeline.client_weights,
             self._layout.is_counter,

@@ -48,7 +48,7 @@ def train_cohort(workshop: Workshop, *, tasks: Sequence[Task], aggregator: Aggre
 
         receipts, total = {}, aggregator.zero() if aggregator else None
         for task, result, update in zip(tasks, trained, updates, strict=True):
-            usable = update.usable and _stayed_finite(result.buffers, task.buffers)
+            usable = update.usable and stayed_finite(result.buffers, task.buffers)
             if usable and aggregator:
                 total = aggregator.accumulate(total, task.client, update.delta, task.weight)
             # A copy, since a trainer may reuse its memory for the next cohort.
@@ -86,6 +86,6 @@ def _update(task: Task, job: Job, trained: Trained) -> Update:
     return Update(task.client, trained.delta, {**task.memory, **kept}, task.thresholds, job.random)
 
 
-def _stayed_finite(buffers: Array, sent: Array) -> bool:
+def stayed_finite(buffers: Array, sent: Array) -> bool:
     """An attention mask holds −inf from the start."""
     return not buffers.size or bool((np.isfinite(buffers) | (buffers == sent)).all())

@@ -25,7 +25,7 @@ def initial_module(options: Experiment, shards: Shards) -> nn.Module:
         for parameter in module.parameters():
             nn.init.zeros_(parameter)
     elif options.model.init != "default":
-        _load_weights(module, options.model.init)
+        load_weights(module, options.model.init)
     return module
 
 
@@ -55,7 +55,7 @@ def check_fit(problem: Problem, shards: Shards) -> None:
         )
 
 
-def _load_weights(module: nn.Module, location: str) -> None:
+def load_weights(module: nn.Module, location: str) -> None:
     import fsspec
 
     try:
@@ -65,6 +65,10 @@ def _load_weights(module: nn.Module, location: str) -> None:
         raise InputError(
             f"model.init: cannot read {location} ({error}). Give default, zeros, or a safetensors file."
         ) from None
+    fit_weights(module, saved, location)
+
+
+def fit_weights(module: nn.Module, saved: dict[str, torch.Tensor], location: str) -> None:
     # A file may hold tied weights under one of their names.
     wanted = module.state_dict()
     by_address = {tensor.data_ptr(): saved[name] for name, tensor in wanted.items() if name in saved}
