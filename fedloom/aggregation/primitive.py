@@ -3,9 +3,10 @@
 A cohort accumulates on its worker, partial totals merge in a tree, and `report` runs once, at the root.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -55,24 +56,54 @@ class Sum:
 
 
 @dataclass(frozen=True)
-class Mean:
+class Mean(Generic[Total]):
     """Σ weight × value / Σ weight. It divides only at the root, so it is never a mean of means."""
 
-    sum: Sum
+    sum: Aggregator[Total]
 
-    def zero(self) -> tuple[Array, float]:
+    def zero(self) -> tuple[Total, float]:
         return self.sum.zero(), 0.0
 
-    def accumulate(self, total: tuple[Array, float], client: int, value: Array, weight: float) -> tuple[Array, float]:
+    def accumulate(self, total: tuple[Total, float], client: int, value: Array, weight: float) -> tuple[Total, float]:
         return self.sum.accumulate(total[0], client, value, weight), total[1] + weight
 
-    def merge(self, first: tuple[Array, float], second: tuple[Array, float]) -> tuple[Array, float]:
+    def merge(self, first: tuple[Total, float], second: tuple[Total, float]) -> tuple[Total, float]:
         return self.sum.merge(first[0], second[0]), first[1] + second[1]
 
-    def report(self, total: tuple[Array, float]) -> Array:
+    def report(self, total: tuple[Total, float]) -> Array:
         if not total[1]:
             raise NothingToReport("the updates have no weight")
-        return total[0] / float(total[1])
+        return self.sum.report(total[0]) / float(total[1])
+
+
+class Term(NamedTuple):
+    client: int
+    value: Array
+    weight: float
+
+
+class Gathering(ABC):
+    """For a rule that is no sum: every value travels to the root."""
+
+    @abstractmethod
+    def combine(self, terms: Sequence[Term]) -> Array:
+        """The terms come in client order, and each has some weight."""
+
+    def zero(self) -> list[Term]:
+        return []
+
+    def accumulate(self, total: list[Term], client: int, value: Array, weight: float) -> list[Term]:
+        if weight:
+            total.append(Term(client, np.array(value, np.float32), weight))
+        return total
+
+    def merge(self, first: list[Term], second: list[Term]) -> list[Term]:
+        return first + second
+
+    def report(self, total: list[Term]) -> Array:
+        if not total:
+            raise NothingToReport("the updates have no weight")
+        return self.combine(sorted(total, key=lambda term: term.client)).astype(np.float32)
 
 
 def tree_top(leaves: Sequence[T], merge: Callable[[Sequence[T]], T]) -> list[T]:

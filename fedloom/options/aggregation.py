@@ -37,7 +37,9 @@ class SecureAggregation(Averaging):
         multiple_of=2,
         description="With a server: how many others each client masks with (Bell et al. 2020). Default: all.",
     )
-    max_value: float = Field(1000.0, gt=0, description="Fixed point holds ± this. Values beyond it are clamped.")
+    max_value: float = Field(
+        1000.0, gt=0, le=1e6, description="Fixed point holds ± this. Values beyond it are clamped."
+    )
     max_share_value: float | None = Field(
         None, gt=0, le=1e30, description="Among peers: use DISCO's float shares, uniform in ± this, not fixed point."
     )

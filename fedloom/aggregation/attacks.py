@@ -1,0 +1,51 @@
+"""Dishonest clients. They train as the others do, and what they make up passes through the same stages."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedloom.aggregation.stage import Rounds, Stage, State, Update
+from fedloom.data.shards import Spec
+from fedloom.errors import InputError
+from fedloom.numeric import Array, floor_of
+from fedloom.options import attack as chosen
+from fedloom.randomness import stream
+
+
+class Attack(Stage):
+    def __init__(self, options: chosen.Attack, spec: Spec, clients: int, seed: int) -> None:
+        self.options, self._spec = options, spec
+        # The first of one order, so that a larger fraction adds attackers to those of a smaller.
+        ranks = stream(seed, "attackers").permutation(clients)
+        self.is_attacker = ranks < floor_of(options.fraction, clients)
+
+    def targets(self, client: int, y: Array) -> Array:
+        flips = self.is_attacker[client] and isinstance(self.options, chosen.LabelFlip)
+        return self._spec.outputs - 1 - y if flips else y
+
+    def colludes(self, client: int) -> bool:
+        return isinstance(self.options, chosen.ALittleIsEnough) and bool(self.is_attacker[client])
+
+    def process(self, updates: Sequence[Update]) -> None:
+        forged = [update for update in updates if self.is_attacker[update.client]]
+        match self.options:
+            case chosen.SignFlip(scale=scale):
+                for update in forged:
+                    update.delta *= -scale
+            case chosen.GaussianAttack(scale=scale):
+                for update in forged:
+                    update.delta[:] = update.random("attack").normal(0, scale, len(update.delta))
+            case chosen.ALittleIsEnough(scale=scale) if forged:
+                honest = np.stack([update.delta for update in forged])
+                agreed = honest.mean(axis=0) - scale * honest.std(axis=0)
+                for update in forged:
+                    update.delta[:] = agreed
+
+    def start(self, state: State, rounds: Rounds) -> None:
+        if isinstance(self.options, chosen.LabelFlip) and self._spec.task == "regression":
+            raise InputError("attack: label_flip needs classes, and this is a regression. Try sign_flip.")
+        if self.options.fraction and not self.is_attacker.any():
+            raise InputError(
+                f"attack.fraction is {self.options.fraction:g}, which of {len(self.is_attacker)} clients is nobody. "
+                "Raise it."
+            )

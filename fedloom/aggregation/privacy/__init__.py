@@ -1,0 +1,1 @@
+"""Differential privacy: the noise, and the ε that it buys."""

@@ -1,0 +1,93 @@
+"""McMahan et al. 2018, "Learning Differentially Private Recurrent Language Models".
+
+    (Σ clipped Δ + N(0, (zR)²)) / (qK)
+
+The divisor is the expected turnout: the real one would tell whether a client took part.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from fedloom.aggregation.primitive import Aggregator, Total
+from fedloom.aggregation.quantile import Quantile
+from fedloom.aggregation.rule import Rule, Summing
+from fedloom.aggregation.stage import Rounds, State
+from fedloom.errors import InputError
+from fedloom.numeric import Array
+from fedloom.options.privacy import PrivateQuantileTracking
+from fedloom.randomness import stream
+
+
+class PrivateQuantile(Quantile):
+    """Andrew et al. 2021. Each client adds ±½ to a noisy count, which is paid for out of the same z."""
+
+    def __init__(self, initial: float, options: PrivateQuantileTracking, expected: float, seed: int) -> None:
+        super().__init__("clipping_radius", initial, options)
+        self._given_noise, self._expected, self._seed = options.count_noise, expected, seed
+
+    def count_noise(self, state: State) -> float:
+        # The paper's twentieth of the clients would use up all of z in a round of ten.
+        multiplier: float = state["noise_multiplier"]
+        return self._given_noise or max(self._expected / 20, multiplier)
+
+    def update_multiplier(self, state: State) -> float:
+        """(z⁻² − (2σ_b)⁻²)^−½: with it, the updates and the count together cost what z alone would."""
+        multiplier = state["noise_multiplier"]
+        return float(multiplier / (1 - (multiplier / (2 * self.count_noise(state))) ** 2) ** 0.5)
+
+    def share_within(self, state: State, round: int, within: int, asked: int) -> float:
+        noise = stream(self._seed, "count noise", round).normal(0, self.count_noise(state))
+        # Not held to [0, 1]: under heavy noise that would pull it towards ½, and the radius would drift for ever.
+        return 0.5 + (within - asked / 2 + noise) / self._expected
+
+    def start(self, state: State, rounds: Rounds) -> None:
+        super().start(state, rounds)
+        if self.count_noise(state) <= (least := state["noise_multiplier"] / 2):
+            raise InputError(
+                f"privacy.adaptive_clipping.count_noise is {self._given_noise:g}, so the count alone would spend "
+                f"the whole budget. It must be above half the noise multiplier, {least:g}."
+            )
+
+
+@dataclass
+class CentralNoise(Rule):
+    summing: Summing
+    radius: float | PrivateQuantile
+    expected: float
+    seed: int
+
+    def aggregator(self, state: State, round: int, asked: Mapping[int, float]) -> Aggregator[Any]:
+        if isinstance(self.radius, PrivateQuantile):
+            deviation = self.radius.update_multiplier(state) * state[self.radius.name]
+        else:
+            deviation = state["noise_multiplier"] * self.radius
+        return NoisyMean(self.summing.sum(round, asked), deviation, self.expected, self.seed, round)
+
+    def traffic(self, asked: int, down: int, up: int) -> tuple[int, int]:
+        return self.summing.traffic(asked, down, up)
+
+
+@dataclass(frozen=True)
+class NoisyMean(Generic[Total]):
+    sum: Aggregator[Total]
+    deviation: float
+    expected: float
+    seed: int
+    round: int
+
+    def zero(self) -> Total:
+        return self.sum.zero()
+
+    def accumulate(self, total: Total, client: int, value: Array, weight: float) -> Total:
+        return self.sum.accumulate(total, client, value, 1.0)
+
+    def merge(self, first: Total, second: Total) -> Total:
+        return self.sum.merge(first, second)
+
+    def report(self, total: Total) -> Array:
+        exact = self.sum.report(total)
+        noise = stream(self.seed, "central noise", self.round).normal(0, self.deviation, len(exact))
+        return np.asarray((exact + noise) / self.expected, np.float32)

@@ -1,0 +1,38 @@
+"""Models that would carry data around the noise."""
+
+import copy
+
+import numpy as np
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedloom.errors import InputError
+from fedloom.options.privacy import AnyPrivacy
+from fedloom.training.isolation import isolated
+from fedloom.training.protocol import Problem
+
+
+def refuse_leaks(problem: Problem, privacy: AnyPrivacy) -> None:
+    mend = "Use GroupNorm or LayerNorm, which keep no statistics."
+    if privacy.has_epsilon and (buffer := buffer_that_learns(problem)):
+        raise InputError(
+            f"privacy: the model's buffer {buffer} learns from the data, and would be sent without noise. {mend}"
+        )
+    if privacy.type == "example":
+        for name, part in problem.module.named_modules():
+            if isinstance(part, _BatchNorm):
+                raise InputError(f"privacy: example needs each example's own gradient, and {name} mixes them. {mend}")
+
+
+def buffer_that_learns(problem: Problem) -> str | None:
+    """The first buffer that a pass in training mode changes. A constant one, such as a mask, tells nothing."""
+    layout, spec = problem.layout, problem.spec
+    if not layout.buffers:
+        return None
+    made_up = np.arange(4 * np.prod(spec.input_shape)).reshape(4, *spec.input_shape) % (spec.vocabulary or 7)
+    with isolated(problem.device):
+        module = copy.deepcopy(problem.module).train()
+        _, before = layout.read(module)
+        module(problem.inputs(made_up))
+        _, after = layout.read(module)
+    changed = (slot for slot in layout.buffers if not np.array_equal(before[slot.span], after[slot.span], True))
+    return next((slot.name for slot in changed), None)

@@ -1,0 +1,150 @@
+"""Rules that a minority of arbitrary updates cannot drag far. Each needs every update at the root."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedloom.aggregation.primitive import Aggregator, Gathering, NothingToReport, Term
+from fedloom.aggregation.rule import Rule
+from fedloom.aggregation.stage import Rounds, State
+from fedloom.errors import InputError
+from fedloom.numeric import Array, floor_of, l2_norm
+
+log = logging.getLogger(__name__)
+_VALUES_PER_BLOCK = 2**17
+
+
+class Stateless(Gathering, Rule):
+    def aggregator(self, state: State, round: int, asked: Mapping[int, float]) -> Aggregator[Any]:
+        return self
+
+
+class Median(Stateless):
+    """Yin et al. 2018, "Byzantine-Robust Distributed Learning". On an even split it takes the midpoint."""
+
+    def combine(self, terms: Sequence[Term]) -> Array:
+        medians = []
+        for values, weights in _sorted_blocks(terms):
+            below = weights.cumsum(axis=1)
+            half = below[:, -1:] / 2
+            middle = np.stack([(below < half).sum(axis=1), (below <= half).sum(axis=1)], axis=1)
+            medians.append(np.take_along_axis(values, middle, axis=1).mean(axis=1, dtype=np.float64))
+        return np.concatenate(medians)
+
+
+@dataclass
+class TrimmedMean(Stateless):
+    """Yin et al. 2018. It trims by count, so that a heavy attacker is cut like any other, and then weights."""
+
+    trim_fraction: float
+
+    def combine(self, terms: Sequence[Term]) -> Array:
+        trimmed = floor_of(self.trim_fraction, len(terms))
+        kept = np.s_[:, trimmed : len(terms) - trimmed]
+        return np.concatenate(
+            [
+                (values[kept] * weights[kept]).sum(axis=1) / weights[kept].sum(axis=1)
+                for values, weights in _sorted_blocks(terms)
+            ]
+        )
+
+    def start(self, state: State, rounds: Rounds) -> None:
+        if self.trim_fraction and rounds.usual_uploads and not floor_of(self.trim_fraction, rounds.usual_uploads):
+            log.warning(
+                "aggregation.trim_fraction is %g, which of a round's %d updates trims none: this is the mean.",
+                self.trim_fraction,
+                rounds.usual_uploads,
+            )
+
+
+@dataclass
+class Krum(Stateless):
+    """Blanchard et al. 2017, "Machine Learning with Adversaries".
+
+    An update's score is the sum of its squared distances to the n − f − 2 nearest. The lowest are averaged.
+    """
+
+    attackers: int | None
+    keep: int
+
+    @property
+    def _fewest(self) -> int:
+        return 2 * (self.attackers or 0) + 3
+
+    def combine(self, terms: Sequence[Term]) -> Array:
+        from scipy.spatial.distance import pdist, squareform
+
+        if len(terms) < self._fewest:
+            raise NothingToReport(f"Krum needs {self._fewest} updates")
+        attackers = (len(terms) - 3) // 2 if self.attackers is None else self.attackers
+        distances = squareform(sum(pdist(block, "sqeuclidean") for block in _blocks(terms, axis=0)))
+        scores = np.sort(distances, axis=1)[:, 1 : len(terms) - attackers - 1].sum(axis=1)
+        best = [terms[index] for index in np.argsort(scores, kind="stable")[: self.keep]]
+        total = sum(np.multiply(term.value, term.weight, dtype=np.float64) for term in best)
+        return np.asarray(total / sum(term.weight for term in best))
+
+    def start(self, state: State, rounds: Rounds) -> None:
+        uploads = rounds.usual_uploads
+        if uploads and uploads < self._fewest:
+            raise InputError(
+                f"aggregation: krum needs 2 × attackers + 3 = {self._fewest} updates, and a round has {uploads}. "
+                "Ask more clients a round" + (", or lower aggregation.attackers." if self.attackers else ".")
+            )
+        if uploads and uploads < self.keep:
+            raise InputError(f"aggregation.keep is {self.keep}, but a round has only {uploads} updates. Lower it.")
+
+
+@dataclass
+class CenteredClipping(Rule):
+    """Karimireddy et al. 2021, "Learning from History for Byzantine Robust Optimization", on Δ.
+
+    v ← v + mean of (Δ_k − v) / max(1, ‖Δ_k − v‖ / τ), starting from the last round's v.
+    """
+
+    radius: float
+    iterations: int
+
+    def aggregator(self, state: State, round: int, asked: Mapping[int, float]) -> Aggregator[Any]:
+        return _ClippedAround(state.get("centre"), self.radius, self.iterations)
+
+    def close_round(self, state: State, round: int, aggregate: Array | None) -> None:
+        if aggregate is not None:
+            state["centre"] = aggregate
+
+
+@dataclass
+class _ClippedAround(Gathering):
+    centre: Array | None
+    radius: float
+    iterations: int
+
+    def combine(self, terms: Sequence[Term]) -> Array:
+        centre = np.zeros(len(terms[0].value)) if self.centre is None else self.centre.astype(np.float64)
+        for _ in range(self.iterations):
+            pull = np.zeros_like(centre)
+            for term in terms:
+                offset = term.value - centre
+                pull += offset * (term.weight / max(1, l2_norm(offset) / self.radius))
+            centre += pull / sum(term.weight for term in terms)
+        return centre
+
+
+def _blocks(terms: Sequence[Term], axis: int) -> Iterator[Array]:
+    """The values stacked along `axis`, a few coordinates at a time: a second copy of them all might not fit."""
+    width = max(_VALUES_PER_BLOCK // len(terms), 1)
+    for start in range(0, len(terms[0].value), width):
+        yield np.stack([term.value[start : start + width] for term in terms], axis=axis)
+
+
+def _sorted_blocks(terms: Sequence[Term]) -> Iterator[tuple[Array, Array]]:
+    """A row for each coordinate: its values in rising order, and their weights. Equal weights come as one row."""
+    weights = np.array([term.weight for term in terms], np.float64)
+    for block in _blocks(terms, axis=1):
+        if (weights == weights[0]).all():
+            yield np.sort(block, axis=1), np.ones((1, len(terms)))
+        else:
+            order = np.argsort(block, axis=1, kind="stable")
+            yield np.take_along_axis(block, order, axis=1), weights[order]

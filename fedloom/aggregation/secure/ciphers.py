@@ -1,0 +1,48 @@
+"""The primitives, all from `cryptography`: X25519, HKDF, AES in counter mode and AES-GCM."""
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from fedloom.numeric import Array
+
+KEY_BYTES = 32
+TAG_BYTES = 16
+_BLOCK_BYTES = 16
+# A mask is made a piece at a time, so that it is added while it is still in the processor's cache.
+_ZEROS = memoryview(bytes(2**16))
+
+
+class KeyPair:
+    def __init__(self, secret: bytes) -> None:
+        self.secret = secret
+        self._private = X25519PrivateKey.from_private_bytes(secret)
+        self.public = self._private.public_key().public_bytes_raw()
+
+    def agree(self, public: bytes) -> bytes:
+        """The key that the owner of `public` also gets, from this pair's public key."""
+        shared = self._private.exchange(X25519PublicKey.from_public_bytes(public))
+        return HKDF(SHA256(), KEY_BYTES, salt=None, info=b"fedloom secure sum").derive(shared)
+
+
+def add_mask(vector: Array, key: bytes, sign: int = 1) -> None:
+    """Add or subtract the key's stream, in place. It runs on over the whole model, and each key masks once."""
+    cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK_BYTES))).encryptor()
+    piece = bytearray(len(_ZEROS) + _BLOCK_BYTES)
+    mask = np.frombuffer(piece, "<u8", len(_ZEROS) // 8)
+    for start in range(0, len(vector), len(mask)):
+        part = vector[start : start + len(mask)]
+        cipher.update_into(_ZEROS[: part.nbytes], piece)
+        (np.add if sign > 0 else np.subtract)(part, mask[: len(part)], out=part)
+
+
+def seal(key: bytes, sender: int, message: bytes) -> bytes:
+    """Each of a key's two owners sends one message under it, so the sender is a sound nonce."""
+    return AESGCM(key).encrypt(sender.to_bytes(12), message, None)
+
+
+def unseal(key: bytes, sender: int, sealed: bytes) -> bytes:
+    return AESGCM(key).decrypt(sender.to_bytes(12), sealed, None)

@@ -1,0 +1,101 @@
+"""Secure aggregation with a server: each client masks on its worker, and the root takes the masks off the sum."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedloom.aggregation.primitive import Aggregator
+from fedloom.aggregation.rule import Summing
+from fedloom.aggregation.secure.fixed_point import BYTES_PER_VALUE, FixedPoint, clamp
+from fedloom.aggregation.secure.protocol import Meeting, message_bytes, session_of
+from fedloom.aggregation.stage import Counting, Rounds, State, Update
+from fedloom.errors import InputError
+from fedloom.numeric import Array, ceil_of
+from fedloom.options.aggregation import SecureAggregation
+from fedloom.randomness import stream
+
+log = logging.getLogger(__name__)
+_MANY_NEIGHBOURS = 100
+
+
+class Masked(NamedTuple):
+    vector: Array
+    clients: frozenset[int]
+
+
+@dataclass(frozen=True)
+class MaskedSum:
+    size: int
+    encoding: FixedPoint
+    meeting: Meeting
+
+    def upload(self, client: int, value: Array, weight: float) -> Array:
+        """All that the server receives of one update."""
+        encoded = self.encoding.encode(value, weight)
+        session_of(self.meeting).participant(client).mask(encoded)
+        return encoded
+
+    def zero(self) -> Masked:
+        return Masked(np.zeros(self.size, np.uint64), frozenset())
+
+    def accumulate(self, total: Masked, client: int, value: Array, weight: float) -> Masked:
+        np.add(total.vector, self.upload(client, value, weight), out=total.vector)
+        return Masked(total.vector, total.clients | {client})
+
+    def merge(self, first: Masked, second: Masked) -> Masked:
+        return Masked(first.vector + second.vector, first.clients | second.clients)
+
+    def unmasked(self, total: Masked) -> Array:
+        vector = total.vector.copy()
+        session_of(self.meeting).unmask(vector, total.clients)
+        return vector
+
+    def report(self, total: Masked) -> Array:
+        return self.encoding.decode(self.unmasked(total))
+
+
+@dataclass
+class Masking(Counting, Summing):
+    options: SecureAggregation
+    size: int
+    seed: int
+    over_selection: float = 1.0
+    always_opens: bool = False
+    """Under central privacy: a round that failed for want of one client would tell that it was missing."""
+    counter = "values_clamped"
+
+    def apply(self, update: Update) -> None:
+        update.notes[self.counter] = clamp(update.delta, self.options.max_value)
+
+    def sum(self, round: int, asked: Mapping[int, float]) -> Aggregator[Any]:
+        ring = stream(self.seed, "secure ring", round).permutation(sorted(asked))
+        meeting = Meeting(tuple(ring.tolist()), self._degree(len(ring)), self._threshold(len(ring)), self.seed, round)
+        encoding = FixedPoint.holding(self.options.max_value, sum(map(abs, asked.values())))
+        return MaskedSum(self.size, encoding, meeting)
+
+    def traffic(self, asked: int, down: int, up: int) -> tuple[int, int]:
+        more_down, more_up = message_bytes(self._degree(asked))
+        return down + more_down, BYTES_PER_VALUE * self.size + more_up
+
+    def start(self, state: State, rounds: Rounds) -> None:
+        super().start(state, rounds)
+        if (uploads := rounds.usual_uploads) is None:
+            return
+        asked = ceil_of(self.over_selection, uploads)
+        if (threshold := self._threshold(asked)) > uploads:
+            raise InputError(
+                f"aggregation: secure needs {threshold} uploads to open their sum, and a round takes only {uploads}. "
+                "Raise strategy.fraction_of_clients_per_round"
+                + (", or lower aggregation.threshold." if threshold > 2 else ".")
+            )
+        if self._degree(asked) > _MANY_NEIGHBOURS and not self.options.neighbours:
+            log.warning("Each of %d clients masks with every other, which is slow: try aggregation.neighbours.", asked)
+
+    def _degree(self, asked: int) -> int:
+        return max(min(self.options.neighbours or asked, asked - 1), 0)
+
+    def _threshold(self, asked: int) -> int:
+        return 1 if self.always_opens else self.options.threshold or max((self._degree(asked) + 1) // 2 + 1, 2)

@@ -1,0 +1,40 @@
+"""Shamir 1979, "How to Share a Secret": any `threshold` shares rebuild a key, and fewer tell nothing of it."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+SECRET_BYTES, SHARE_BYTES = 32, 33
+_PRIME = 2**256 + 297
+
+
+class Dealer:
+    """A random polynomial whose value at 0 is the secret. Holder h, from 0, gets its value at h + 1."""
+
+    def __init__(self, secret: bytes, threshold: int, generator: np.random.Generator) -> None:
+        # Twice the prime's length, so that the remainder is as good as uniform.
+        drawn = generator.bytes(64 * threshold)
+        random = [int.from_bytes(drawn[start : start + 64]) % _PRIME for start in range(64, len(drawn), 64)]
+        self._coefficients = [*random, int.from_bytes(secret)]
+
+    def share(self, holder: int) -> bytes:
+        value = functools.reduce(lambda value, coefficient: value * (holder + 1) + coefficient, self._coefficients)
+        return (value % _PRIME).to_bytes(SHARE_BYTES)
+
+
+def rebuild(shares: Mapping[int, bytes]) -> bytes:
+    terms = zip(_lagrange(tuple(shares)), map(int.from_bytes, shares.values()), strict=True)
+    return (sum(weight * share for weight, share in terms) % _PRIME).to_bytes(SHARE_BYTES)[-SECRET_BYTES:]
+
+
+@functools.lru_cache(maxsize=16)
+def _lagrange(holders: tuple[int, ...]) -> list[int]:
+    """What each holder's share counts for in the value at 0."""
+    return [
+        math.prod(other + 1 for other in holders if other != holder)
+        * pow(math.prod(other - holder for other in holders if other != holder), -1, _PRIME)
+        % _PRIME
+        for holder in holders
+    ]

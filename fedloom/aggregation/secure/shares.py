@@ -1,0 +1,90 @@
+"""Secure aggregation among peers, as in DISCO.
+
+Each peer splits its model into additive shares, one for every peer. Each publishes the sum of the shares that it
+holds, and those sums add up to the sum of the models.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedloom.aggregation.primitive import Aggregator, Gathering, NothingToReport, Term
+from fedloom.aggregation.rule import Rule
+from fedloom.aggregation.secure.ciphers import KEY_BYTES, add_mask
+from fedloom.aggregation.secure.fixed_point import BYTES_PER_VALUE, FixedPoint, clamp
+from fedloom.aggregation.stage import Counting, Rounds, State
+from fedloom.errors import InputError
+from fedloom.numeric import Array
+from fedloom.options.aggregation import SecureAggregation
+from fedloom.randomness import stream
+
+# Of two peers, each could subtract its own model from the sum.
+_FEWEST_PEERS = 3
+
+
+def split(secret: Array, count: int, random: np.random.Generator, max_share_value: float | None) -> Iterator[Array]:
+    """All shares but the last are random: uniform modulo 2^64, or float32 within ± max_share_value."""
+    rest = secret.copy()
+    for _ in range(count - 1):
+        if max_share_value is None:
+            add_mask(share := np.zeros_like(secret), random.bytes(KEY_BYTES))
+        else:
+            share = random.uniform(-max_share_value, max_share_value, len(secret)).astype(np.float32)
+        rest -= share
+        yield share
+    yield rest
+
+
+@dataclass
+class AdditiveShares(Counting, Rule):
+    options: SecureAggregation
+    size: int
+    seed: int
+    counter = "values_clamped"
+
+    def aggregator(self, state: State, round: int, asked: Mapping[int, float]) -> Aggregator[Any]:
+        return _SharedMean(self, state, round)
+
+    def traffic(self, asked: int, down: int, up: int) -> tuple[int, int]:
+        """For each other peer: a share, and a sum of shares."""
+        each_way = 2 * self.size * (4 if self.options.max_share_value else BYTES_PER_VALUE)
+        return each_way, each_way
+
+    def start(self, state: State, rounds: Rounds) -> None:
+        super().start(state, rounds)
+        if (peers := rounds.usual_uploads or 0) < _FEWEST_PEERS:
+            raise InputError(
+                f"aggregation: secure needs {_FEWEST_PEERS} peers, or each could work out the other's model, "
+                f"and there are {peers}. Add clients, or use the mean."
+            )
+
+
+@dataclass
+class _SharedMean(Gathering):
+    """Among the peers that finished training, each counting alike. It stays on the driver, with the state."""
+
+    rule: AdditiveShares
+    state: State
+    round: int
+
+    def combine(self, terms: Sequence[Term]) -> Array:
+        if len(terms) < _FEWEST_PEERS:
+            raise NothingToReport(f"additive shares need {_FEWEST_PEERS} peers")
+        options = self.rule.options
+        if options.max_share_value:
+            return self._exchange(terms, (term.value for term in terms)) / len(terms)
+        self.state[self.rule.counter] += sum(clamp(term.value, options.max_value) for term in terms)
+        encoding = FixedPoint.holding(options.max_value, len(terms))
+        return encoding.decode(self._exchange(terms, (encoding.encode(term.value) for term in terms))) / len(terms)
+
+    def _exchange(self, terms: Sequence[Term], secrets: Iterator[Array]) -> Array:
+        bound = self.rule.options.max_share_value
+        held = np.zeros((len(terms), self.rule.size), np.float32 if bound else np.uint64)
+        for place, (term, secret) in enumerate(zip(terms, secrets, strict=True)):
+            random = stream(self.rule.seed, "additive shares", self.round, term.client)
+            # The last share, the only one that depends on the model, stays with its owner.
+            for step, share in enumerate(split(secret, len(terms), random, bound), start=1):
+                held[(place + step) % len(terms)] += share
+        return np.asarray(held.sum(axis=0))

@@ -1,0 +1,115 @@
+"""DP-SGD: Abadi et al. 2016, "Deep Learning with Differential Privacy".
+
+Each example joins a step on its own, with probability batch / n, and the step's gradient is
+
+    (Σ clipped gradient of each example + N(0, (zR)²)) / batch
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedloom.numeric import Array
+from fedloom.training.plain import PlainTrainer
+from fedloom.training.protocol import Job, Problem, Trained
+from fedloom.training.rehearsal import NotVectorizable, rehearse
+from fedloom.training.vectorized import gradients
+
+_GRADIENT_VALUES_AT_ONCE = 2**22
+
+ClippedSum = tuple[Tensor, Tensor]
+"""Over some examples, the sum of their losses and that of their clipped gradients, as one vector."""
+
+
+class PrivateTrainer(PlainTrainer):
+    name = "private"
+
+    def __init__(self, problem: Problem, radius: float, layers: Sequence[nn.Linear] = ()) -> None:
+        """`layers` are given where the model is only those, with ReLU between, under the default loss."""
+        super().__init__(problem)
+        self.radius, self.layers = radius, layers
+        self.clipped_sums = self._of_layers if layers else self._under_vmap if _vectorizes(problem) else self._in_turn
+
+    def train(self, jobs: Sequence[Job]) -> list[Trained]:
+        trained = []
+        for job in jobs:
+            self._noise = job.random("example noise")
+            trained += super().train([job])
+        return trained
+
+    def batches(self, job: Job) -> list[Array]:
+        options, examples, random = self.problem.options, len(job.y), job.random("poisson batches")
+        sizes = random.binomial(examples, options.batch(examples) / examples, options.steps(examples))
+        return [random.choice(examples, size, replace=False) for size in sizes]
+
+    def backward(self, job: Job, rows: Array) -> Tensor:
+        problem, layout = self.problem, self.problem.layout
+        gradient = torch.from_numpy(self._noise.standard_normal(layout.size, np.float32)).to(problem.device)
+        gradient *= job.thresholds["noise_multiplier"] * self.radius
+        loss = gradient.new_zeros(())
+        if len(rows):
+            for losses, clipped in self.clipped_sums(problem.inputs(job.x[rows]), problem.targets(job.y[rows])):
+                loss += losses
+                gradient += clipped
+        # By the expected batch, since the real one's size is no public fact.
+        gradient /= problem.options.batch(len(job.y))
+        for parameter, slot in zip(self.parameters, layout.weights, strict=True):
+            parameter.grad = gradient[slot.span].view(slot.shape)
+        return loss / max(len(rows), 1)
+
+    def _in_turn(self, x: Tensor, y: Tensor) -> Iterator[ClippedSum]:
+        for row, target in zip(x.split(1), y.split(1), strict=True):
+            loss = self.problem.loss(self.problem.module(row), target)
+            parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+            yield loss.detach(), self._clip_and_add(torch.cat([part.to_dense().flatten() for part in parts])[None])
+
+    def _under_vmap(self, x: Tensor, y: Tensor) -> Iterator[ClippedSum]:
+        problem = self.problem
+        at_once = max(_GRADIENT_VALUES_AT_ONCE // problem.layout.size, 1)
+        for rows, targets in zip(x.split(at_once), y.split(at_once), strict=True):
+            slots = zip(problem.layout.weights, self.parameters, strict=True)
+            copies = {slot.name: parameter.expand(len(rows), *slot.shape) for slot, parameter in slots}
+            losses, parts = gradients(problem.module, problem.loss, copies, rows[:, None], targets[:, None])
+            yield losses.sum(), self._clip_and_add(torch.cat([part.reshape(len(rows), -1) for part in parts], dim=1))
+
+    def _of_layers(self, x: Tensor, y: Tensor) -> Iterator[ClippedSum]:
+        """An example's gradient of a dense layer is an outer product, so its norm is known without building it."""
+        inputs, outputs = [x.flatten(1)], [self.layers[0](x.flatten(1))]
+        for layer in self.layers[1:]:
+            inputs.append(outputs[-1].detach().relu())
+            outputs.append(layer(outputs[-1].relu()))
+        loss = self.problem.loss(outputs[-1], y) * len(y)
+        each_layer = list(zip(self.layers, inputs, torch.autograd.grad(loss, outputs), strict=True))
+        squares = [_squares(error) * (_squares(rows) + (layer.bias is not None)) for layer, rows, error in each_layer]
+        factors = self._factors(torch.stack(squares).sum(dim=0))
+
+        def parts(layer: nn.Linear, rows: Tensor, error: Tensor) -> list[Tensor]:
+            error = error.nan_to_num() * factors[:, None]
+            weight = (error.T @ rows.nan_to_num()).flatten()
+            return [weight] if layer.bias is None else [weight, error.sum(dim=0)]
+
+        yield loss.detach(), torch.cat([part for each in itertools.starmap(parts, each_layer) for part in each])
+
+    def _clip_and_add(self, each_example: Tensor) -> Tensor:
+        return self._factors(_squares(each_example)) @ each_example.nan_to_num_()
+
+    def _factors(self, squared_norms: Tensor) -> Tensor:
+        """Zero for a gradient that is not finite: one example must not be able to spoil the upload."""
+        return (self.radius / squared_norms.sqrt()).clamp(max=1).nan_to_num(0)
+
+
+def _squares(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1).square()
+
+
+def _vectorizes(problem: Problem) -> bool:
+    if any(getattr(part, "padding_idx", None) is not None for part in problem.module.modules()):
+        return False
+    try:
+        rehearse(problem)
+    except NotVectorizable:
+        return False
+    return True
