@@ -1,7 +1,8 @@
 """A run's checkpoints and tables, in its folder of the store.
 
-checkpoints/<round>/          state.safetensors, state.json, and manifest.json, written last
-tables/<round>-<table>.parquet   the rows since the checkpoint before
+checkpoints/<round>/                 state.safetensors, state.json, and manifest.json, written last
+tables/<table>/<first>-<last>.parquet   the rows of the rounds between two checkpoints
+clients/<segment>                    the clients' states, which checkpoints share
 """
 
 import hashlib
@@ -9,6 +10,7 @@ import io
 import json
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 import safetensors.numpy
@@ -22,76 +24,100 @@ from fedloom.store import Store
 
 log = logging.getLogger(__name__)
 
-_KEPT = 2
+_MANIFEST = "manifest.json"
 
 
 class Checkpoints:
+    """Keeps the latest two. It removes only what it has seen itself, never the work of a process that took over."""
+
     def __init__(self, folder: Store) -> None:
         self.folder = folder
-        self._parts: list[int] = []
-
-    @property
-    def round(self) -> int:
-        """Of the latest checkpoint that was begun or read."""
-        return self._parts[-1] if self._parts else 0
+        self.round = 0
+        """Of the latest checkpoint that was written or read."""
+        self._files: dict[str, int] = {}
+        """The size of every file that it needs."""
+        self._older: set[str] = set()
 
     def save(self, run: Run) -> None:
         """Write the run's state, and the rows that it has made since the last call, a round or more ago."""
-        round, ledger = run.state.round, run.collect()
-        tables = {"history": history_table(ledger.history), "uploads": uploads_table(ledger.uploads)}
-        for name, table in tables.items():
-            self.folder.write(f"tables/{round:09}-{name}.parquet", table.to_parquet(index=False))
-        self._parts = [*self._parts, round]
+        round, place = run.state.round, f"checkpoints/{run.state.round:09}"
+        checkpoint = self.folder / place
+        self.folder.remove(place)
+        files = {name: size for name, size in self._files.items() if name.startswith("tables/")}
+        files |= self._write_tables(run)
 
-        checkpoint = self.folder / f"checkpoints/{round:09}"
-        checkpoint.remove("manifest.json")
+        run.client_states.keep_in(self.folder)
         tree, arrays = encode(run.snapshot())
-        files = {"state.json": json.dumps(tree).encode(), "state.safetensors": safetensors.numpy.save(arrays)}
-        for name, content in files.items():
+        state = {"state.json": json.dumps(tree).encode(), "state.safetensors": safetensors.numpy.save(arrays)}
+        for name, content in state.items():
             checkpoint.write(name, content)
         run.placement.save(checkpoint)
-        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-        manifest = {"format": FORMAT, "fedloom": __version__, "sha256": hashes, "tables": self._parts}
-        checkpoint.write("manifest.json", json.dumps(manifest).encode())
+        files |= run.client_states.files() | {f"{place}/{name}": size for name, size in checkpoint.sizes().items()}
 
-        kept = {f"{part:09}" for part in self._parts[-_KEPT:]}
-        for name in set((self.folder / "checkpoints").names()) - kept:
-            self.folder.remove(f"checkpoints/{name}")
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in state.items()}
+        manifest = {"format": FORMAT, "fedloom": __version__, "sha256": hashes, "files": files}
+        checkpoint.write(_MANIFEST, json.dumps(manifest).encode())
+        for name in sorted(self._older - _units(files) - _units(self._files)):
+            self.folder.remove(name)
+        self.round, self._files, self._older = round, files, _units(self._files)
 
     def latest(self) -> Saved | None:
         """The newest checkpoint that is whole. Rows after it are forgotten, and will be made again."""
-        self._parts = []
+        present = self.folder.sizes()
+        self.round, self._files, self._older = 0, {}, _units(present)
         for name in reversed((self.folder / "checkpoints").names()):
             checkpoint = self.folder / f"checkpoints/{name}"
-            try:
-                manifest = json.loads(checkpoint.read("manifest.json"))
-                require_known_format(manifest, checkpoint)
-                files = {name: _read_checked(checkpoint, name, sha) for name, sha in manifest["sha256"].items()}
-            except (FileNotFoundError, json.JSONDecodeError, _Damaged) as error:
-                log.info("Passing over the checkpoint %s: %s", checkpoint.url, error)
+            if f"checkpoints/{name}/{_MANIFEST}" not in present:
                 continue
-            self._parts = manifest["tables"]
-            arrays = safetensors.numpy.load(files["state.safetensors"])
-            return Saved(decode(json.loads(files["state.json"]), arrays), checkpoint)
+            try:
+                files, state = _read(checkpoint, present)
+            except _Damaged as error:
+                log.warning("Passing over the checkpoint %s: %s is missing or damaged.", checkpoint.url, error)
+                continue
+            self.round, self._files = state.round, files
+            return Saved(state, checkpoint)
         return None
 
     def parts(self, table: str) -> Iterator[pd.DataFrame]:
         """The `history` or the `uploads` so far, piece by piece."""
-        return (self._read_table(round, table) for round in self._parts)
+        names = sorted(name for name in self._files if name.startswith(f"tables/{table}/"))
+        return (pd.read_parquet(io.BytesIO(self.folder.read(name))) for name in names)
 
     def history(self) -> pd.DataFrame:
         return history_table([row for part in self.parts("history") for row in part.to_dict("records")])
 
-    def _read_table(self, round: int, table: str) -> pd.DataFrame:
-        return pd.read_parquet(io.BytesIO(self.folder.read(f"tables/{round:09}-{table}.parquet")))
+    def _write_tables(self, run: Run) -> dict[str, int]:
+        ledger, sizes = run.collect(), {}
+        for name, table in {"history": history_table(ledger.history), "uploads": uploads_table(ledger.uploads)}.items():
+            part, content = f"tables/{name}/{self.round + 1:09}-{run.state.round:09}.parquet", table.to_parquet()
+            self.folder.write(part, content)
+            sizes[part] = len(content)
+        return sizes
 
 
 class _Damaged(Exception):
     pass
 
 
-def _read_checked(checkpoint: Store, name: str, sha256: str) -> bytes:
-    content = checkpoint.read(name)
-    if hashlib.sha256(content).hexdigest() != sha256:
-        raise _Damaged(f"{name} is damaged")
-    return content
+def _read(checkpoint: Store, present: dict[str, int]) -> tuple[dict[str, int], Any]:
+    try:
+        manifest = json.loads(checkpoint.read(_MANIFEST))
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise _Damaged(_MANIFEST) from None
+    require_known_format(manifest, checkpoint)
+    for name, size in manifest["files"].items():
+        if present.get(name) != size:
+            raise _Damaged(name)
+    state = {name: checkpoint.read(name) for name in manifest["sha256"]}
+    for name, content in state.items():
+        if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
+            raise _Damaged(name)
+    return manifest["files"], decode(
+        json.loads(state["state.json"]), safetensors.numpy.load(state["state.safetensors"])
+    )
+
+
+def _units(files: dict[str, int]) -> set[str]:
+    """What is kept or removed as one: a checkpoint's folder, a part of a table, a segment."""
+    shared = {name for name in files if name.startswith(("tables/", "clients/"))}
+    return shared | {"/".join(name.split("/")[:2]) for name in files if name.startswith("checkpoints/")}
