@@ -1,17 +1,49 @@
-"""What the clock needs to know of the devices."""
+"""What the clock needs to know of the devices. It follows from `devices` and the seed, whatever the strategy."""
 
-from fedloom.numeric import Array
-from fedloom.options.devices import DeviceOptions
+import itertools
+import math
+
+import numpy as np
+
+from fedloom.devices.availability import Availability
+from fedloom.numeric import Array, as_written
+from fedloom.options.devices import DelayGroups, DeviceOptions, Group, LognormalDelays, TraceDelays
 from fedloom.randomness import stream
 
 
 class Fleet:
     def __init__(self, options: DeviceOptions, clients: int, seed: int) -> None:
         self.options, self.clients, self.seed = options, clients, seed
+        self._availability: Availability | None = None
+        figures: dict[str, Array | float] = {
+            "ms_per_example": options.ms_per_example,
+            "delay_ms": 0.0,
+            "down_mbps": options.bandwidth.down_mbps or math.inf,
+            "up_mbps": options.bandwidth.up_mbps or math.inf,
+        }
+        match delays := options.delays:
+            case DelayGroups():
+                figures["delay_ms"] = _group_delays(delays.groups, clients)
+            case LognormalDelays():
+                slowness = np.exp(delays.sigma * stream(seed, "devices").standard_normal(clients))
+                figures["ms_per_example"] = options.ms_per_example * slowness
+                figures["delay_ms"] = delays.median_delay_ms * slowness
+            case TraceDelays():
+                from fedloom.devices.trace import read_trace  # it brings pyarrow
+
+                trace = read_trace(delays)
+                for name, measured in trace.figures.items():
+                    figures[name] = np.resize(np.where(np.isnan(measured), figures[name], measured), clients)
+                if trace.windows is not None:
+                    self._availability = Availability(trace.windows, clients)
+        self._figures = [np.broadcast_to(each, clients) for each in figures.values()]
 
     def duration_us(self, client: int, examples_seen: int, bytes_down: int, bytes_up: int) -> int:
         """From sending a task to its upload's arrival. At least 1, so that time always moves on."""
-        return max(round(self.options.ms_per_example * 1000 * examples_seen), 1)
+        ms_per_example, delay_ms, down_mbps, up_mbps = (each.item(client) for each in self._figures)
+        transfer_us = 8 * (bytes_down / down_mbps + bytes_up / up_mbps)
+        duration_us: float = 1000 * (ms_per_example * examples_seen + delay_ms) + transfer_us
+        return max(round(duration_us), 1)
 
     def drops(self, round: int, client: int, repeat: int) -> bool:
         rate = self.options.dropout_rate
@@ -19,12 +51,19 @@ class Fleet:
 
     def available(self, time_us: int) -> Array | None:
         """The sorted clients that can be sent work now, or None if all always can."""
-        return None
+        return self._availability.at(time_us) if self._availability else None
 
     def next_opening_us(self, time_us: int) -> int | None:
         """The first later moment at which some client becomes available."""
-        return None
+        return self._availability.next_opening_us(time_us) if self._availability else None
 
     def most_available(self) -> int:
         """The most clients that are ever available at once."""
-        return self.clients
+        return self._availability.most() if self._availability else self.clients
+
+
+def _group_delays(groups: list[Group], clients: int) -> Array:
+    """The last group takes what the rounding leaves."""
+    shares = itertools.accumulate(as_written(group.fraction) for group in groups[:-1])
+    cuts = [0, *(min(math.floor(share * clients), clients) for share in shares), clients]
+    return np.repeat([group.delay_ms for group in groups], np.diff(cuts))

@@ -1,0 +1,98 @@
+"""A table of measured devices: their speed, their bandwidth, and the windows in which they are available."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedloom.data.columns import Cells, Survey
+from fedloom.data.fetching import fetch_file
+from fedloom.data.files import natural_order
+from fedloom.data.tables import key_of, open_table
+from fedloom.data.wording import some
+from fedloom.devices.availability import FOREVER_US, Windows
+from fedloom.errors import InputError, suggestion
+from fedloom.numeric import Array
+from fedloom.options.devices import TraceDelays
+
+log = logging.getLogger(__name__)
+
+_FIGURES = ("ms_per_example", "delay_ms", "down_mbps", "up_mbps")
+_NUMBERS = (*_FIGURES, "start_s", "end_s")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Devices are numbered in the order of their names, in which phone2 comes before phone10."""
+
+    figures: dict[str, Array]
+    """By column, then by device; NaN where the table gives none."""
+    windows: Windows | None
+
+
+def read_trace(options: TraceDelays) -> Trace:
+    table = open_table(fetch_file(options.path, "devices.delays.path"), ["device", *_NUMBERS])
+    names = _known_columns(table.names, str(table.file))
+    cells = Survey([table], ["device", *names]).convert(["device", *names], set(names), None, np.float64)
+    columns = dict(zip(names, cells.numbers[:, 1:].T, strict=True))
+    for name, values in columns.items():
+        _refuse(cells, values < 0, f"{name} is negative")
+        _refuse(cells, (values == 0) & name.endswith("mbps"), f"{name} is 0. Leave the cell empty for no figure")
+
+    seen, which = cells.texts["device"], cells.numbers[:, 0].astype(int)
+    _refuse(cells, np.array([not name for name in seen])[which], "the device has no name")
+    device = np.argsort(sorted(range(len(seen)), key=lambda index: natural_order(seen[index])))[which]
+    figures = {name: _by_device(cells, name, columns[name], device) for name in _FIGURES if name in columns}
+    return Trace(figures, _windows(cells, columns, device, options.repeat_s))
+
+
+def _known_columns(header: list[str], file: str) -> list[str]:
+    keys = {key_of(name): name for name in header if name}
+    unknown = [name for key, name in keys.items() if key not in ("device", *_NUMBERS)]
+    known = [name for name in _NUMBERS if name in keys]
+    for name in unknown:
+        if (hint := suggestion(name, set(_NUMBERS) - set(known))).endswith("?"):
+            raise InputError(f"{file}: a trace has no column '{name}'. {hint} If not, remove the column.")
+    if not known:
+        raise InputError(f"{file} says nothing of its devices. Give it some of the columns {', '.join(_NUMBERS)}.")
+    if unknown:
+        log.warning("%s: a trace has no use for %s.", file, some(unknown))
+    return known
+
+
+def _by_device(cells: Cells, name: str, values: Array, device: Array) -> Array:
+    figure, given = np.full(device.max() + 1, np.nan), ~np.isnan(values)
+    devices, first = np.unique(device[given], return_index=True)
+    figure[devices] = values[given][first]
+    differs = given & (values != figure[device])
+    _refuse(cells, differs, f"{name} differs from this device's earlier row. Give each device one figure")
+    return figure
+
+
+def _windows(cells: Cells, columns: dict[str, Array], device: Array, repeat_s: float | None) -> Windows | None:
+    blank = np.full(len(device), np.nan)
+    start_s, end_s = columns.get("start_s", blank), columns.get("end_s", blank)
+    is_window = ~(np.isnan(start_s) & np.isnan(end_s))
+    if not is_window.any():
+        return None
+    _refuse(cells, end_s < start_s, "end_s is before start_s. For a window over midnight, count on past repeat_s")
+    if repeat_s:
+        late = f"start_s is not within devices.delays.repeat_s, {repeat_s:g}. Raise that, or delete the row"
+        _refuse(cells, start_s >= repeat_s, late)
+
+    # A row with neither end gives only figures, and a device with no window at all is always available.
+    rows = is_window | ~np.isin(device, device[is_window])
+    start_us, end_us = _microseconds(start_s[rows], 0), _microseconds(end_s[rows], FOREVER_US)
+    period_us = round(repeat_s * 1e6) if repeat_s else None
+    if period_us:
+        end_us[end_us == FOREVER_US] = period_us
+    return Windows(int(device.max()) + 1, device[rows], start_us, end_us, period_us)
+
+
+def _microseconds(seconds: Array, default_us: int) -> Array:
+    return np.nan_to_num(np.round(seconds * 1e6), nan=default_us).clip(max=FOREVER_US).astype(np.int64)
+
+
+def _refuse(cells: Cells, is_wrong: Array, problem: str) -> None:
+    if is_wrong.any():
+        raise InputError(f"{cells.place(int(is_wrong.argmax()))}: {problem}.")
