@@ -7,19 +7,19 @@ from pathlib import Path
 from fedloom import user_code
 from fedloom.errors import InputError
 
-VARIABLE = "FEDLOOM_ALLOW"
-"""Modules, .py files or single `module:function`s, separated by commas."""
+ALLOWED = "FEDLOOM_ALLOW"
+"""The variable that lists them: modules, .py files or single `module:function`s, with commas between."""
 
 
 def check_allowed(references: Iterable[str]) -> None:
     """Imports nothing, so call it before anything that would."""
-    allowed = {_parts(entry.strip()) for entry in os.environ.get(VARIABLE, "").split(",") if entry.strip()}
+    allowed = {_parts(entry.strip()) for entry in os.environ.get(ALLOWED, "").split(",") if entry.strip()}
     for reference in references:
         module, function = _parts(reference)
         if not allowed & {(module, function), (module, None)}:
             raise InputError(
                 f"{reference} is not among the code that deployments may load. Start `fedloom up` with "
-                f"`--allow {module}`, or add it to {VARIABLE} where the Prefect worker runs."
+                f"`--allow {module}`, or add it to {ALLOWED} where the Prefect worker runs."
             )
 
 

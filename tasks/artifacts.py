@@ -1,23 +1,25 @@
 """What a run leaves in MLflow and on its page in Prefect."""
 
-import base64
 import dataclasses
 import json
 import tempfile
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
-from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 
 from fedloom.engine.tables import clients_table
 from fedloom.options.files import to_yaml
 from fedloom.tasks.live_run import LiveRun
+from fedloom.tasks.run_page import link_to_mlflow, show_picture
 from fedloom.tasks.step import step
 
 _UPLOADS_TO_DRAW = 200_000
+# Matplotlib is not safe in threads, and a sweep's cells end side by side.
+_drawing = threading.Lock()
 
 
 def announce(live: LiveRun) -> None:
@@ -26,11 +28,7 @@ def announce(live: LiveRun) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "options.yaml").write_text(to_yaml(live.run.options.model_dump(mode="json")), encoding="utf-8")
         tracker.attach(Path(folder))
-    if tracker.url:
-        create_link_artifact(tracker.url, "This run in MLflow", description=f"MLflow's run {tracker.run_id}")
-    else:
-        page = f"http://127.0.0.1:5000/#/experiments/{tracker.experiment_id}/runs/{tracker.run_id}"
-        create_markdown_artifact(f"[This run in MLflow]({page}), under `fedloom up`: `{tracker.run_id}`")
+    link_to_mlflow(tracker.uri, tracker.experiment_id, f"runs/{tracker.run_id}", "Open this run")
 
 
 @step()
@@ -52,11 +50,11 @@ def report(live: LiveRun) -> str:
         history.to_csv(folder / "history.csv", index=False)
         clients_table(run.state, shards).to_csv(folder / "clients.csv", index=False)
         uploads = _write_uploads(live.checkpoints.parts("uploads"), folder / "uploads.parquet")
-        _draw(live, history, uploads, folder)
+        with _drawing:
+            _draw(live, history, uploads, folder)
         live.tracker.attach(folder)
         if (curve := folder / "learning_curve.png").exists():
-            picture = base64.b64encode(curve.read_bytes()).decode()
-            create_image_artifact(f"data:image/png;base64,{picture}", description="Learning curve")
+            show_picture(curve.read_bytes(), "Learning curve")
     live.tracker.tag({"weights.sha256": weights_sha256})
     return weights_sha256
 

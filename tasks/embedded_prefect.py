@@ -1,4 +1,4 @@
-"""Prefect's API for the length of one command, on loopback, with its database in the home."""
+"""Prefect's server for the length of one command, on loopback, with its database in the home."""
 
 import contextlib
 import socket
@@ -43,16 +43,22 @@ class EmbeddedPrefect:
 
 
 @contextlib.contextmanager
-def embedded_prefect() -> Iterator[EmbeddedPrefect]:
-    """Returns at once: the port is bound here, and requests queue on it until the server is up."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}/api", listener.fileno()
-        child = Tethered("Prefect", __name__, fd, env=SERVER_SETTINGS | prefect_home(), fds=[fd])
+def embedded_prefect(port: int = 0, with_ui: bool = False) -> Iterator[EmbeddedPrefect]:
+    """Returns at once: the port is bound here, and requests queue on it until the server is up.
+
+    `with_ui` also brings the scheduler and Prefect's other services.
+    """
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        origin, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        url = f"{origin}/api"
+        # By default any web page that the user visits could call the API.
+        pages = {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": origin}
+        child = Tethered("Prefect", __name__, fd, int(with_ui), env=SERVER_SETTINGS | prefect_home() | pages, fds=[fd])
     with child:
         yield EmbeddedPrefect(url, child)
 
 
-def _serve(fd: int) -> None:
+def _serve(fd: int, with_ui: bool) -> None:
     # SQLite's journal makes it safe to end at any moment.
     when_released()
     import uvicorn
@@ -63,9 +69,9 @@ def _serve(fd: int) -> None:
             with migration_lock():
                 await super().startup(sockets)
 
-    config = uvicorn.Config(create_app(ephemeral=True), log_level="warning")
+    config = uvicorn.Config(create_app(ephemeral=not with_ui), log_level="warning")
     Server(config).run([socket.socket(fileno=fd)])
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), sys.argv[2] == "1")

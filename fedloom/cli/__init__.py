@@ -10,7 +10,7 @@ from fedloom import __version__
 from fedloom.errors import InputError, RunError
 
 # Each command is the function of its name, in the module of its name.
-_COMMANDS = ["init", "check", "run", "resume"]
+_COMMANDS = ["init", "check", "run", "resume", "sweep", "report", "up", "import_"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _name in _COMMANDS:

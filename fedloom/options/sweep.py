@@ -146,13 +146,17 @@ class Sweep(Comparison):
     schedule: Schedule | None = Field(None, description="When `fedloom up` runs it.")
 
 
-def load_sweep(file: Path, overrides: Mapping[str, Any] | None = None) -> Sweep:
-    """`overrides` change the base. The name is by default the file's."""
+def load_sweep(file: Path, overrides: Mapping[str, Any] = {}) -> Sweep:
+    """Those of `overrides` that are no option of a sweep change its base. The name is by default the file's."""
     options = read_options(file)
     if misplaced := [key for key in options if key in Experiment.model_fields and key not in ("name", "seed")]:
         raise InputError(
             f"{file}: {misplaced[0]} is an option of an experiment, so it belongs under `base:`. "
             "To run a single experiment, use `fedloom run`."
         )
-    sweep = validate(Sweep, {"name": file.stem, **options})
-    return sweep.model_copy(update={"base": override(Experiment, sweep.base, overrides or {})})
+    own = {
+        key: value for key, value in overrides.items() if key.partition(".")[0] in set(Sweep.model_fields) - {"base"}
+    }
+    sweep = validate(Sweep, override(Sweep, {"name": file.stem, **options}, own))
+    changes = {key.removeprefix("base."): value for key, value in overrides.items() if key not in own}
+    return sweep.model_copy(update={"base": override(Experiment, sweep.base, changes)})

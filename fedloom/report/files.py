@@ -40,7 +40,7 @@ def write(files: dict[str, bytes], folder: Path) -> None:
         raise InputError(f"Cannot write the report to {folder}: {error.strerror}. Choose another --out.") from None
 
 
-def data_uri(content: bytes, media_type: str) -> str:
+def _data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
@@ -57,8 +57,8 @@ def _page(report: Report, curves: bytes, downloads: dict[str, bytes]) -> str:
         results=tables.results(report),
         differences=tables.differences(report),
         notes=[*tables.notes(report), *tables.advice(report)],
-        curves=data_uri(curves, "image/svg+xml"),
+        curves=_data_uri(curves, "image/svg+xml"),
         drawn=len(figures.drawn_rows(report)),
-        downloads={name: data_uri(content, "text/plain") for name, content in downloads.items()},
+        downloads={name: _data_uri(content, "text/plain") for name, content in downloads.items()},
         version=fedloom.__version__,
     )

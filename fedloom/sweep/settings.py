@@ -1,5 +1,6 @@
 """Variants × grid: the rows of a sweep's table, each a validated experiment."""
 
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -28,6 +29,30 @@ class Setting:
     experiment: Experiment
 
 
+class Mistakes:
+    """Gathers what is wrong with many settings into one message."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = {}
+
+    @contextlib.contextmanager
+    def noted(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._names.setdefault(str(error), []).append(name)
+
+    def refuse(self) -> None:
+        lines = []
+        for mistake, names in itertools.islice(self._names.items(), _MISTAKES_SHOWN):
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            lines.append(f"In '{names[0]}'{others}: {mistake}")
+        if len(self._names) > _MISTAKES_SHOWN:
+            lines.append(f"There are {len(self._names) - _MISTAKES_SHOWN} further mistakes.")
+        if lines:
+            raise InputError("\n".join(lines))
+
+
 def expand(sweep: Comparison) -> list[Setting]:
     """Every setting, or one error that lists what is wrong with any of them."""
     variants: dict[str | None, dict[str, Any]] = {**sweep.variants} or {None: {"grid": {}}}
@@ -36,7 +61,7 @@ def expand(sweep: Comparison) -> list[Setting]:
     varied = {option for grid in grids.values() for option, values in grid.items() if len(values) > 1}
     short = short_names(varied)
 
-    settings, mistakes = [], dict[str, list[str]]()
+    settings, mistakes = [], Mistakes()
     for label, variant in variants.items():
         grid = grids[label]
         start = override(Experiment, sweep.base, _changes(variant))
@@ -45,30 +70,15 @@ def expand(sweep: Comparison) -> list[Setting]:
             name = " ".join(filter(None, [label, *words])) or "base"
             # A section goes in before the options inside it, however the grid was ordered.
             outer_first = dict(sorted(values.items(), key=lambda item: item[0].count(".")))
-            try:
+            with mistakes.noted(name):
                 experiment = validate(Experiment, override(Experiment, start, outer_first) | {"name": sweep.name})
-            except InputError as error:
-                mistakes.setdefault(str(error), []).append(name)
-            else:
                 shared = {option: values[option] for option in grid if option not in variant["grid"]}
                 settings.append(Setting(name, label, shared, experiment))
-    if mistakes:
-        raise refusal(mistakes)
+    mistakes.refuse()
     for name, count in Counter(setting.name for setting in settings).items():
         if count > 1:
             raise InputError(f"The sweep has the setting '{name}' twice. Remove the repeated value or label.")
     return settings
-
-
-def refusal(mistakes: Mapping[str, list[str]]) -> InputError:
-    """One message from each mistake and the names of the settings that have it."""
-    lines = []
-    for mistake, names in itertools.islice(mistakes.items(), _MISTAKES_SHOWN):
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        lines.append(f"In '{names[0]}'{others}: {mistake}")
-    if len(mistakes) > _MISTAKES_SHOWN:
-        lines.append(f"There are {len(mistakes) - _MISTAKES_SHOWN} further mistakes.")
-    return InputError("\n".join(lines))
 
 
 def baselines(sweep: Comparison, settings: list[Setting]) -> dict[str, list[str]]:

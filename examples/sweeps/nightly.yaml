@@ -1,0 +1,23 @@
+# Tunes two strategies on a schedule, with a fresh seed every night. Serve it with `fedloom up nightly.yaml`.
+name: nightly
+base:
+  data:
+    source: {type: leaf_synthetic, users: 100}
+    validation_split: 0.1
+  devices:
+    delays: {type: lognormal}
+    dropout_rate: 0.1
+  stop: {client_epochs: 500}
+variants:
+  FedAvg:
+    strategy: FedAvg
+  FedBuff:
+    strategy: FedBuff
+    grid:
+      strategy.buffer_size: [2, 5]
+grid:
+  train.optimizer.learning_rate: [0.03, 0.1]
+seeds: [0, 1]
+baseline: FedAvg
+target: {metric: test_accuracy, value: 0.7}
+schedule: {cron: "0 2 * * *", timezone: Europe/Zurich, fresh_seeds: 1}

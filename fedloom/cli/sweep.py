@@ -1,0 +1,68 @@
+"""fedloom sweep."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.cli import flags
+from fedloom.cli.flags import Level
+from fedloom.cli.report import Out, folder_for, present
+
+
+def sweep(
+    file: Annotated[Path, typer.Argument(help="A sweep's options, in YAML or JSON.", show_default=False)],
+    assignments: flags.Set = None,
+    out: Out = None,
+    workers: flags.Workers = None,
+    device: flags.Device = "cpu",
+    store: flags.StoreUrl = None,
+    as_json: flags.Json = False,
+    log_level: flags.LogLevel = Level.warning,
+    log_file: flags.LogFile = None,
+    worker_log_level: flags.WorkerLogLevel = Level.warning,
+    worker_log_file: flags.WorkerLogFile = None,
+) -> None:
+    """Run every cell of variants × grid × seeds that has not finished yet, then report."""
+    from rich.console import Console
+
+    from fedloom.cli.logs import Logs, console
+    from fedloom.cli.signals import exit_code, unwind_on_sigterm
+    from fedloom.cli.sweep_display import SweepDisplay
+    from fedloom.options.overrides import parse_assignments
+    from fedloom.options.sweep import load_sweep
+    from fedloom.store import Store
+    from fedloom.sweep.plan import plan_of
+    from fedloom.tasks.site import open_site
+
+    logs = Logs(log_level, log_file, worker_log_level, worker_log_file)
+    logs.start()
+    options = load_sweep(file, parse_assignments(assignments or []))
+    plan_of(options).preflight()
+
+    unwind_on_sigterm()
+    try:
+        with (
+            SweepDisplay(options.name) as display,
+            open_site(workers, device, Store.at(store), display, logs.worker_threshold),
+        ):
+            from fedloom.flows import sweep as flows
+
+            try:
+                outcome = flows.sweep(options)
+            except flows.CellsFailed as error:
+                outcome = error.outcome
+    except BaseException as error:
+        if isinstance(error, Exception):
+            raise
+        console.print("Stopped. The same command continues the sweep, and keeps what has run.")
+        raise typer.Exit(exit_code(error)) from None
+
+    if as_json:
+        print(json.dumps({"runs": [run.as_json() for run in outcome.runs]}))
+    shown = Console(highlight=False, stderr=as_json)
+    shown.print()
+    present(outcome.report, outcome.files, folder_for(options.name, out), outcome.comparison_page, shown)
+    if outcome.failed:
+        raise flows.CellsFailed(outcome)

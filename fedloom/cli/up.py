@@ -1,0 +1,76 @@
+"""fedloom up."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.cli import flags
+
+_PORTS = "Ports (0 takes any that is free)"
+Port = Annotated[int, typer.Option(min=0, max=65535, rich_help_panel=_PORTS)]
+
+
+def up(
+    files: Annotated[
+        list[Path] | None, typer.Argument(help="Sweep files, each served with its schedule.", show_default=False)
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE", help="Let runs from the UI load this module, .py file or module:function."),
+    ] = None,
+    workers: flags.Workers = None,
+    device: flags.Device = "cpu",
+    store: flags.StoreUrl = None,
+    prefect_port: Port = 4200,
+    mlflow_port: Port = 5000,
+    dask_port: Port = 8786,
+) -> None:
+    """Serve Prefect's and MLflow's pages, a Dask cluster and the deployments, until Ctrl-C."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from fedloom.cli.logs import console
+    from fedloom.cli.signals import unwind_on_sigterm
+    from fedloom.flows.allowance import ALLOWED
+    from fedloom.flows.serving import check_files
+    from fedloom.flows.up import started
+    from fedloom.home import home
+    from fedloom.store import Store
+    from fedloom.sweep.plan import plan_of
+    from fedloom.tasks.addresses import DASK, MLFLOW, PREFECT, without_login
+    from fedloom.tasks.site import require_device
+
+    require_device(device)
+    files = list(dict.fromkeys(file.absolute() for file in files or []))
+    sweeps = check_files(files)
+    named = [reference for sweep in sweeps.values() for reference in plan_of(sweep).references()]
+    os.environ[ALLOWED] = ",".join([os.environ.get(ALLOWED, ""), *(allow or []), *named])
+
+    unwind_on_sigterm()
+    console.print("Starting Prefect, MLflow and Dask…")
+    ports = {PREFECT: prefect_port, MLFLOW: mlflow_port, DASK: dask_port}
+    with contextlib.suppress(KeyboardInterrupt), started(files, ports, workers, device, Store.at(store)) as services:
+        prefect = without_login(services.addresses[PREFECT]).rstrip("/").removesuffix("/api")
+        lines = {
+            "Prefect": prefect,
+            "MLflow": without_login(services.addresses[MLFLOW]),
+            "Dask": services.addresses[DASK],
+            "Logs": str(home() / "logs"),
+        }
+        out = Console(highlight=False, soft_wrap=True)
+        for name, value in lines.items():
+            out.print(Text.assemble((f"  {name:9}", "dim"), value))
+        out.print("Start a run:")
+        width = max(map(len, services.deployments)) + 2
+        for name, id in services.deployments.items():
+            when = sweeps[name].schedule if name in sweeps else None
+            also = f"  (and at '{when.cron}', {when.timezone})" if when else ""
+            out.print(Text.assemble((f"  {name:{width}}", "dim"), f"{prefect}/deployments/deployment/{id}/run{also}"))
+        out.print("Ready. Ctrl-C stops everything.")
+        try:
+            services.watch()
+        finally:
+            console.print("Stopping…")

@@ -1,0 +1,95 @@
+"""Running a sweep's cells side by side on one cluster, each as a flow run of its own."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Future
+from prefect import flow
+
+from fedloom.errors import RunError
+from fedloom.flows.experiment import Diverged, conduct, raise_if_diverged
+from fedloom.options.experiment import Experiment
+from fedloom.sweep.cells import Cell
+from fedloom.tasks.site import Site
+from fedloom.tasks.step import step
+from fedloom.tasks.sweep_watcher import SweepWatcher
+
+log = logging.getLogger(__name__)
+
+_MOST_AT_ONCE = 32
+_ROUND_END_S = 2.0
+
+
+@dataclass(frozen=True)
+class Job:
+    cell: Cell
+    tags: dict[str, str]
+    resume: str | None
+
+
+# Not the flow's parameters, since Prefect would try to store them.
+_assigned: ContextVar[tuple[Job, Site]] = ContextVar("assigned")
+
+
+def run_side_by_side(jobs: list[Job], site: Site, watcher: SweepWatcher, on_end: Callable[[int], None]) -> list[str]:
+    """`on_end` is told how many are left. Returns the names of the cells that failed."""
+    stop = threading.Event()
+
+    def attempt(job: Job) -> bool:
+        if stop.is_set():
+            return False
+        own_site = dataclasses.replace(site, watcher=watcher.cell(job.cell.name), stop=stop)
+        try:
+            _run_cell(job, own_site)
+        except Exception as error:
+            if not stop.is_set():
+                log.warning("%s failed: %s", job.cell.name, error if isinstance(error, RunError) else repr(error))
+            return False
+        return True
+
+    # One more than there are workers, since a cell leaves them idle while it aggregates or saves.
+    with futures.ThreadPoolExecutor(min(len(site.executor.workers()) + 1, _MOST_AT_ONCE)) as pool:
+        attempts: dict[futures.Future[bool], Job] = {}
+        try:
+            for job in jobs:
+                attempts[pool.submit(copy_context().run, attempt, job)] = job
+            for ended, _ in enumerate(futures.as_completed(attempts), start=1):
+                on_end(len(jobs) - ended)
+        except BaseException:
+            stop.set()
+            while futures.wait(attempts, _ROUND_END_S).not_done:
+                _cancel_training(site)
+            raise
+    return [job.cell.name for succeeded, job in attempts.items() if not succeeded.result()]
+
+
+def _cancel_training(site: Site) -> None:
+    """A cell looks at `stop` only between rounds, and a round may take long."""
+    client = site.executor.client
+    client.cancel([Future(key, client) for key in list(client.futures)])
+
+
+def _name(parameters: dict[str, Any]) -> str:
+    return str(parameters["job"].cell.name)
+
+
+# Called from a task, a subflow is not mistaken for whichever had its place in the order before a retry.
+@step(_name)
+def _run_cell(job: Job, site: Site) -> None:
+    _assigned.set((job, site))
+    with contextlib.suppress(Diverged):
+        cell(job.cell.name, job.cell.experiment)
+
+
+@flow(name="cell", flow_run_name="{name}", persist_result=False, validate_parameters=False)
+def cell(name: str, options: Experiment) -> None:
+    """One run of a sweep."""
+    job, site = _assigned.get()
+    raise_if_diverged(conduct(options, site, job.resume, name, job.tags))

@@ -1,0 +1,65 @@
+"""The deployments that `fedloom up` serves, and the process that runs what the UI and the schedules ask for."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from prefect import Flow, get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.deployments.runner import RunnerDeployment
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.states import Crashed
+from prefect.types.entrypoint import EntrypointType
+
+from fedloom import __version__
+from fedloom.flows.experiment import experiment
+from fedloom.flows.serving import deployment_name
+from fedloom.flows.sweep import EXAMPLE, sweep, sweep_file
+from fedloom.options.experiment import Experiment
+from fedloom.options.sweep import load_sweep
+
+_TAG = "fedloom"
+_POLL_S = 2
+_MOST_AT_ONCE = 4
+
+
+def deployments(files: list[Path]) -> list[RunnerDeployment]:
+    # Their options are given whole: Prefect's form would fill a gap from the wrong tab.
+    served = [
+        _deployment(experiment, "experiment", parameters={"options": Experiment().model_dump(mode="json")}),
+        _deployment(sweep, "sweep", parameters={"options": EXAMPLE.model_dump(mode="json")}),
+    ]
+    for file in files:
+        options = load_sweep(file)
+        schedules = [Cron(when.cron, timezone=when.timezone)] if (when := options.schedule) else []
+        name = deployment_name(options.name)
+        served.append(
+            _deployment(sweep_file, name, parameters={"file": str(file)}, schedules=schedules, concurrency_limit=1)
+        )
+    return served
+
+
+def _deployment(flow: Flow[Any, Any], name: str, **details: Any) -> RunnerDeployment:
+    return RunnerDeployment.from_flow(
+        flow, name, tags=[_TAG], version=__version__, entrypoint_type=EntrypointType.MODULE_PATH, **details
+    )
+
+
+def _end_orphans() -> None:
+    """A `fedloom up` that was killed has left its runs as running, and the UI retries only those that ended."""
+    unended = FlowRunFilter(state={"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}, tags={"all_": [_TAG]})
+    with get_client(sync_client=True) as client:
+        for orphan in client.read_flow_runs(flow_run_filter=unended):
+            client.set_flow_run_state(orphan.id, Crashed(message="`fedloom up` was killed."), force=True)
+
+
+def serve(announce_fd: int, owns_server: bool, files: list[Path]) -> None:
+    if owns_server:
+        _end_orphans()
+    runner = Runner("fedloom", query_seconds=_POLL_S, limit=_MOST_AT_ONCE)
+    ids = {deployment.name: str(runner.add_deployment(deployment)) for deployment in deployments(files)}
+    os.write(announce_fd, f"{json.dumps(ids)}\n".encode())
+    asyncio.run(runner.start())

@@ -1,0 +1,149 @@
+"""The sweep flow: check every cell → run those that are missing, side by side → report."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from prefect import flow, get_run_logger
+from prefect.runtime import deployment, flow_run
+from pydantic import Field
+
+from fedloom.errors import RunError
+from fedloom.flows.allowance import check_allowed
+from fedloom.flows.cells import Job, run_side_by_side
+from fedloom.flows.experiment import can_resume
+from fedloom.flows.form import Form
+from fedloom.lease import Lease, LeaseHeld
+from fedloom.options.experiment import Experiment
+from fedloom.options.sweep import Comparison, load_sweep
+from fedloom.report.comparison import ENDED, Report
+from fedloom.sweep.cells import cells_of
+from fedloom.sweep.plan import Plan, plan_of
+from fedloom.tasks.pages import COMPARISON
+from fedloom.tasks.run_page import ProgressBar, link_to_mlflow
+from fedloom.tasks.site import Site, current_site
+from fedloom.tasks.sweep_steps import check, publish
+from fedloom.tasks.sweep_tracking import TrackedSweep, status_of
+from fedloom.tasks.sweep_watcher import SweepWatcher
+from fedloom.tasks.watcher import Summary
+
+log = logging.getLogger(__name__)
+
+EXAMPLE = Comparison(
+    base=Experiment.model_validate({"data": {"source": {"users": 100}}, "stop": {"rounds": 20}}).model_dump(
+        mode="json"
+    ),
+    grid={"train.epochs": [1, 2]},
+    seeds=[0, 1, 2],
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runs: list[Summary]
+    failed: list[str]
+    """The names of those cells."""
+    report: Report
+    files: dict[str, bytes]
+    comparison_page: str | None
+
+
+class CellsFailed(RunError):
+    """The other cells have run, and the report is there."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        names = outcome.failed
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        super().__init__(f"{names[0]}{others} failed. Running the sweep again retries only what failed.")
+        self.outcome = outcome
+
+
+@flow(name="sweep", flow_run_name="{options.name}", persist_result=False)
+def sweep(options: Annotated[Comparison, Form()] = EXAMPLE) -> Outcome:
+    """Run variants × grid × seeds of an experiment, and compare them. Cells that have run before are kept."""
+    return _conduct(options, fresh_seeds=0)
+
+
+def _after_file() -> str:
+    return Path(flow_run.parameters["file"]).stem
+
+
+@flow(name="sweep", flow_run_name=_after_file, persist_result=False)
+def sweep_file(
+    file: Annotated[str, Field(description="A sweep file on the machine that serves it, read anew each time.")],
+) -> Outcome:
+    """Run what is missing of a sweep file, and of the fresh seeds that its schedule asks for."""
+    options = load_sweep(Path(file))
+    return _conduct(options, options.schedule.fresh_seeds if options.schedule else 0)
+
+
+def _conduct(options: Comparison, fresh_seeds: int) -> Outcome:
+    plan = plan_of(options)
+    if deployment.id:
+        check_allowed(plan.references())
+        plan.preflight()
+    with current_site() as site, _turn(options.name, site):
+        tracked = TrackedSweep.open(site.tracking_uri, options.name)
+        identities, jobs = _prepare(plan, fresh_seeds, tracked, site)
+
+        watcher = site.watcher if isinstance(site.watcher, SweepWatcher) else SweepWatcher()
+        watcher.planned(len(identities), len(jobs))
+        get_run_logger().info("Of %d cells, %d have yet to run.", len(identities), len(jobs))
+        link_to_mlflow(tracked.uri, tracked.experiment_id, COMPARISON, "Compare the runs")
+        bar = ProgressBar()
+
+        def show(left: int) -> None:
+            done = len(identities) - left
+            bar.show(done / len(identities), f"{done} of {len(identities)} cells")
+
+        show(len(jobs))
+        failed = run_side_by_side(jobs, site, watcher, show)
+
+        runs = tracked.runs()
+        summaries = [tracked.summary(runs[identity]) for identity in identities if identity in runs]
+        outcome = Outcome(summaries, failed, *publish(tracked, site), tracked.comparison_page)
+    if failed:
+        raise CellsFailed(outcome)
+    return outcome
+
+
+def _prepare(plan: Plan, fresh_seeds: int, tracked: TrackedSweep, site: Site) -> tuple[list[str], list[Job]]:
+    """The identities of the cells, and a job for each that has not ended. Equal settings share their runs."""
+    layout, runs = tracked.layout(), tracked.runs()
+    layout.add_seeds(plan.seeds, str(flow_run.id), fresh_seeds)
+    cells = cells_of(plan.settings, layout.seeds(plan.seeds))
+    ended = {identity for identity, run in runs.items() if status_of(run) in ENDED}
+    identities = check(cells, plan.target, ended, site)
+    layout.arrange(plan, cells, identities)
+    tracked.keep(layout)
+
+    jobs: dict[str, Job] = {}
+    for cell, identity in zip(cells, identities, strict=True):
+        if identity not in ended and identity not in jobs:
+            resume = runs[identity].info.run_id if identity in runs else None
+            if resume and not can_resume(site.store, resume, cell.experiment):
+                tracked.abandon(resume)
+                resume = None
+            jobs[identity] = Job(cell, tracked.tags(cell, identity), resume)
+    return list(dict.fromkeys(identities)), list(jobs.values())
+
+
+@contextlib.contextmanager
+def _turn(name: str, site: Site) -> Iterator[None]:
+    """Firings of one sweep take turns, so none runs a cell that another is running."""
+    folder = site.store / f"sweeps/{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+    with contextlib.ExitStack() as stack:
+        for attempt in itertools.count():
+            with contextlib.suppress(LeaseHeld):
+                stack.enter_context(Lease(folder, f"The sweep '{name}'"))
+                break
+            if not attempt:
+                log.warning("Another process is running the sweep '%s'. Waiting for it to end.", name)
+            time.sleep(1)
+        yield

@@ -1,0 +1,107 @@
+"""Everything that `fedloom up` keeps running: Prefect, MLflow, Dask and the deployments."""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from fedloom.errors import InputError
+from fedloom.flows.serving import serving
+from fedloom.home import home
+from fedloom.store import Store
+from fedloom.tasks.addresses import DASK, MLFLOW, PREFECT, checked_address, up_file
+from fedloom.tasks.embedded_prefect import embedded_prefect, prefect_home
+from fedloom.tasks.local_cluster import local_cluster
+from fedloom.tasks.mlflow_server import mlflow_server
+from fedloom.tasks.tether import Tethered
+
+_FLAGS = {PREFECT: "--prefect-port", MLFLOW: "--mlflow-port", DASK: "--dask-port"}
+
+
+@dataclass(frozen=True)
+class Up:
+    addresses: dict[str, str]
+    """By the names of their variables."""
+    deployments: dict[str, str]
+    """Their ids, by their names."""
+    children: list[Tethered]
+
+    def watch(self) -> None:
+        """Until a service stops, which is an error."""
+        while True:
+            for child in self.children:
+                child.check()
+            time.sleep(0.5)
+
+
+@contextlib.contextmanager
+def started(files: list[Path], ports: dict[str, int], workers: int | None, device: str, store: Store) -> Iterator[Up]:
+    """A service that the environment names is used, not started. A port of 0 is any that is free."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_alone())
+        addresses = {variable: str(checked_address(variable)) for variable in ports if os.environ.get(variable)}
+        free = {
+            variable: _free(port, _FLAGS[variable]) for variable, port in ports.items() if variable not in addresses
+        }
+        if len(set(free.values())) < len(free):
+            raise InputError(f"Give {', '.join(_FLAGS.values())} a port each.")
+
+        starters = {PREFECT: lambda port: embedded_prefect(port, with_ui=True), MLFLOW: mlflow_server}
+        servers = {name: stack.enter_context(start(free[name])) for name, start in starters.items() if name in free}
+        addresses |= {name: server.url for name, server in servers.items()}
+        children = [server.child for server in servers.values()]
+        if DASK in free:
+            cluster = stack.enter_context(local_cluster(workers, device, free[DASK]))
+            addresses[DASK] = cluster.address
+            children.append(cluster.child)
+        for server in servers.values():
+            server.wait_until_ready()
+
+        env = addresses | {
+            "FEDLOOM_DEVICE": device,
+            "FEDLOOM_STORE": store.url,
+            "PREFECT_LOGGING_EXTRA_LOGGERS": "fedloom",
+        }
+        served = stack.enter_context(serving(files, env | (prefect_home() if PREFECT in free else {}), PREFECT in free))
+        deployments = served.deployments()
+
+        Store(str(home())).write(up_file().name, json.dumps(addresses).encode())
+        stack.callback(up_file().unlink, missing_ok=True)
+        yield Up(addresses, deployments, [*children, served.child])
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    home().mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(home() / "up.lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"`fedloom up` is already running for {home()}. Use that one, or stop it first.") from None
+    with lock:
+        up_file().unlink(missing_ok=True)  # left by one that was killed
+        yield
+
+
+def _free(port: int, flag: str) -> int:
+    try:
+        with socket.create_server(("127.0.0.1", port)) as probe:
+            return int(probe.getsockname()[1])
+    except PermissionError:
+        raise InputError(f"Port {port} needs special rights. Choose another with {flag}.") from None
+    except OSError:
+        raise InputError(f"Port {port} is taken{_holder(port)}. Free it, or choose another with {flag}.") from None
+
+
+def _holder(port: int) -> str:
+    with contextlib.suppress(psutil.Error):
+        for each in psutil.net_connections("tcp"):
+            if each.pid and each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port:
+                return f" by {psutil.Process(each.pid).name()} (process {each.pid})"
+    return ""

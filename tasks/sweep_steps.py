@@ -1,0 +1,71 @@
+"""A sweep's tasks before and after its cells: checking them all against their data, and the report."""
+
+from collections.abc import Collection
+
+from fedloom.data.files import Fetched
+from fedloom.data.shards import Shards
+from fedloom.engine.run import Run
+from fedloom.errors import InputError
+from fedloom.options.ending import Target
+from fedloom.options.experiment import Experiment
+from fedloom.report import files
+from fedloom.report.comparison import Report
+from fedloom.report.markup import markdown
+from fedloom.sweep.cells import Cell, identity
+from fedloom.sweep.settings import Mistakes
+from fedloom.tasks.data import download, shard
+from fedloom.tasks.run_page import link_to_mlflow, show_markdown, show_picture
+from fedloom.tasks.site import Site
+from fedloom.tasks.step import step
+from fedloom.tasks.sweep_tracking import TrackedSweep
+
+
+@step("check cells")
+def check(cells: list[Cell], target: Target | None, ended: Collection[str], site: Site) -> list[str]:
+    """Shard what the cells need, once, and try each that has yet to run against its data. Returns identities."""
+    fetched: dict[str, Fetched] = {}
+    sharded: dict[str, Shards] = {}
+
+    def shards_of(options: Experiment) -> Shards:
+        source = options.data.source.model_dump_json()
+        data = options.data.model_copy(update={"seed": options.seed}) if options.data.seed is None else options.data
+        if source not in fetched:
+            fetched[source] = download(options, site)
+        if (recipe := data.model_dump_json()) not in sharded:
+            sharded[recipe] = shard(options, fetched[source], site)
+        return sharded[recipe]
+
+    identities, mistakes = [], Mistakes()
+    for cell in cells:
+        with mistakes.noted(cell.name):
+            shards = shards_of(options := cell.experiment)
+            identities.append(identity(options, shards.digest))
+            if identities[-1] not in ended:
+                site.watcher.stage("Checking the cells")
+                _try(options, shards, target)
+    mistakes.refuse()
+    return identities
+
+
+def _try(options: Experiment, shards: Shards, target: Target | None) -> None:
+    Run(options, shards).placement.close()
+    if target and target != options.stop.target:
+        aiming = options.model_copy(update={"stop": options.stop.model_copy(update={"target": target})})
+        try:
+            Run(aiming, shards).placement.close()
+        except InputError as error:
+            raise InputError(str(error).removeprefix("stop.")) from None
+
+
+@step("report")
+def publish(tracked: TrackedSweep, site: Site) -> tuple[Report, dict[str, bytes]]:
+    """Attach the report in MLflow, and on the sweep's page in Prefect."""
+    site.watcher.stage("Writing the report")
+    report = tracked.report()
+    rendered = files.render(report)
+    table = markdown(report)
+    tracked.attach(rendered, note=table)
+    show_markdown(table, "Results")
+    show_picture(rendered[files.CURVES], "Curves")
+    link_to_mlflow(tracked.uri, tracked.experiment_id, tracked.report_path, "Open the report")
+    return report, rendered
