@@ -28,19 +28,19 @@ class Block(nn.Module):
         self.dense_norm = nn.LayerNorm(size.width)
         self.dense_in = _dense(size.width, 4 * size.width)
         self.dense_out = _dense(4 * size.width, size.width, summed=2 * size.layers)
-        self.dropout = dropout_rate
+        self.dropout_rate = dropout_rate
 
     def forward(self, x: Tensor) -> Tensor:
         projected = self.attention_in(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), self.dropout, self.training)
+        x = x + dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), self.dropout_rate, self.training)
         added = self.dense_out(gelu(self.dense_in(self.dense_norm(x)), approximate="tanh"))
-        return x + dropout(added, self.dropout, self.training)
+        return x + dropout(added, self.dropout_rate, self.training)
 
 
 class Gpt(nn.Module):
-    """Predicts the next token after the last one, or after every one. The token table is also the output layer."""
+    """Predicts after the last token, or after every one. The token table is also the output layer."""
 
     def __init__(self, vocabulary: int, context: int, size: Size, dropout_rate: float, *, every_step: bool) -> None:
         super().__init__()

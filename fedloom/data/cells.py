@@ -1,6 +1,8 @@
 """What the text in a table's cell stands for."""
 
 import re
+import unicodedata
+from decimal import Decimal
 from enum import IntEnum
 
 import numpy as np
@@ -79,9 +81,10 @@ def category_of(value: str) -> str:
     """One spelling for what programs write in several: 1 and 1.0, 2.5 and 2,5, True and TRUE, ? and NA."""
     if is_missing(value):
         return ""
-    if number := re.fullmatch(r"(-?\d+)[.,](\d+)", value):
-        whole, fraction = number.groups()
-        return whole if fraction in ("0", "00") else f"{whole}.{fraction}"
+    value = unicodedata.normalize("NFKC", value)
+    if re.fullmatch(r"-?[0-9]+[.,][0-9]+([eE][-+]?[0-9]{1,2})?", value):
+        number = Decimal(value.replace(",", "."))
+        return str(int(number)) if number == int(number) else value.replace(",", ".")
     return value.lower() if value.lower() in ("true", "false") else value
 
 

@@ -41,8 +41,8 @@ class Column:
         numbers, almost, words = self.count(*NUMBERS), self.count(Kind.ALMOST_NUMBER), self.count(Kind.WORD)
         if not almost and not words:
             return bool(numbers) or not self.count(Kind.NOTHING)
-        # A few values such as 1st and 2nd are names, but many are measurements.
-        measured = almost if numbers or len(self.distinct_of(Kind.ALMOST_NUMBER)) > 10 else 0
+        # A few values that recur, such as 1st and 2nd, are names. Many are measurements.
+        measured = almost if numbers or len(self.distinct_of(Kind.ALMOST_NUMBER)) > min(10, almost / 2) else 0
         if numbers + measured >= max(words, 1) or len(self.distinct_of(*NUMBERS)) > max(
             10, len(self.distinct_of(Kind.WORD))
         ):
@@ -137,7 +137,7 @@ def _decimal_mark(table: Table, number: int, columns: list[Column]) -> str:
             if example := column.examples.get((number, kind)):
                 raise InputError(
                     f"{example}, and nothing shows whether that mark is for decimals or for thousands. "
-                    'Set data.source.decimal to "," or ".".'
+                    'Write it another way or, for a data source, set data.source.decimal to "," or ".".'
                 )
     return "."
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedloom.data import archives, buckets, downloads, limits
-from fedloom.data.files import Fetched, File, Progress, is_about_the_data, is_litter, natural_order, sha256_of
+from fedloom.data.files import Fetched, File, Progress, is_about_the_data, is_litter, natural_order, sha256_of, silently
 from fedloom.data.published import PUBLISHED
 from fedloom.data.sources import reader_of
 from fedloom.data.wording import count, some
 from fedloom.errors import InputError, suggestion
 from fedloom.options.data import Source, Text
+
+_PATH, _TEST_PATH = "data.source.path", "data.source.test_path"
 
 
 def fetch_source(source: Source, progress: Progress) -> Fetched:
@@ -28,22 +30,30 @@ def fetch_source(source: Source, progress: Progress) -> Fetched:
         chosen = names if named_by_user else reader.choose(names)
         if not chosen:
             raise InputError(
-                f"data.source.{option}: {location} holds {f'only {some(names)}' if names else 'nothing'}. "
+                f"{option}: {location} holds {f'only {some(names)}' if names else 'nothing'}. "
                 f"It must hold {reader.EXPECTED}."
             )
         if skipped := [name for name in sorted({*names} - {*chosen}) if not is_about_the_data(name)]:
             notes.append(f"Skipped {count(len(skipped), 'file')} in {location}: {some(skipped)}.")
         return buckets.brought([by_name[name] for name in chosen], progress)
 
-    files = wanted(_find(source.type, source.path, progress), source.path, "path")
+    files = wanted(_find(source.type, source.path, progress), source.path, _PATH)
     test_files: tuple[File, ...] = ()
     if test_path := getattr(source, "test_path", None):
-        test_files = wanted(_list(test_path, "test_path", progress), test_path, "test_path")
+        test_files = wanted(_list(test_path, _TEST_PATH, progress), test_path, _TEST_PATH)
     tokenizer = _tokenizer(source.tokenizer, progress) if isinstance(source, Text) else None
 
     hashes = [[(file.name, _hash(file)) for file in group] for group in (files, test_files)]
     digest = hashlib.sha256(json.dumps([hashes, tokenizer and _hash(tokenizer)]).encode()).hexdigest()
     return Fetched(files, test_files, tokenizer, digest, tuple(notes))
+
+
+def fetch_file(location: str, option: str) -> File:
+    """The one file at a path or an address, which `option` names."""
+    found = _list(location, option, silently)
+    if len(found) != 1:
+        raise InputError(f"{option}: {location} holds {count(len(found), 'file')}. Give one file.")
+    return buckets.brought(found, silently)[0]
 
 
 def _hash(file: File) -> str:
@@ -62,8 +72,8 @@ def _find(source_type: str, path: str | None, progress: Progress) -> list[File]:
     is_folder = path.endswith("/") or (len(published) > 1 and not archives.is_archive(path))
     if published and path.startswith(("http://", "https://")) and is_folder:
         addresses = [f"{path.rstrip('/')}/{each.name}" for each in published]
-        return [file for address in addresses for file in _list(address, "path", progress)]
-    return _list(path, "path", progress)
+        return [file for address in addresses for file in _list(address, _PATH, progress)]
+    return _list(path, _PATH, progress)
 
 
 def _tokenizer(tokenizer: str, progress: Progress) -> File | None:
@@ -71,7 +81,7 @@ def _tokenizer(tokenizer: str, progress: Progress) -> File | None:
         return None
     if "://" not in tokenizer and not Path(tokenizer).is_absolute():
         return downloads.download_tokenizer(tokenizer)
-    for file in _list(tokenizer, "tokenizer", progress):
+    for file in _list(tokenizer, "data.source.tokenizer", progress):
         if file.name == "tokenizer.json" or file.origin == tokenizer:
             return buckets.brought([file], progress)[0]
     raise InputError(
@@ -81,7 +91,6 @@ def _tokenizer(tokenizer: str, progress: Progress) -> File | None:
 
 def _list(location: str, option: str, progress: Progress) -> list[File]:
     """The files at a location. Those on S3 are only named: a reader may not want them all."""
-    option = f"data.source.{option}"
     scheme, _, rest = location.rpartition("://")
     if scheme in ("http", "https"):
         return _inside(downloads.download_address(location, option, progress))

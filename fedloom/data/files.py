@@ -88,6 +88,10 @@ class _Gunzipped(io.RawIOBase):
         super().close()
 
 
+def silently(name: str, done: int, total: int | None) -> None:
+    """The Progress that shows nothing."""
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

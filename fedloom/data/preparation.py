@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from fedloom.data.fetching import fetch_source
-from fedloom.data.files import Fetched, Progress
+from fedloom.data.files import Fetched, Progress, silently
 from fedloom.data.folders import built_once
 from fedloom.data.shards import FORMAT, MANIFEST, Shards, is_whole, local_folder, open_shards
 from fedloom.data.sources import python, reader_of
@@ -20,7 +20,7 @@ _LOCATIONS = {"path", "test_path", "tokenizer", "factory", "args"}
 
 def fetch(data: DataOptions, store: Store, progress: Progress | None = None) -> Fetched:
     """Bring the source's files to this machine. `progress` gets a name, the bytes so far and their total."""
-    return fetch_source(data.source, progress or (lambda name, done, total: None))
+    return fetch_source(data.source, progress or silently)
 
 
 def shard(data: DataOptions, seed: int, fetched: Fetched, store: Store) -> Shards:

@@ -75,9 +75,10 @@ def names_of(cells: Cells, places: Array, name: str, notes: list[str]) -> list[s
 
 
 def lookalikes(values: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Pairs that differ only in case, spacing, leading zeros or a full stop: probably one value, typed twice."""
     seen: dict[str, str] = {}
-    for value in values:
-        if (first := seen.setdefault(value.casefold(), value)) != value:
+    for value in filter(None, values):
+        if (first := seen.setdefault("".join(value.casefold().split()).rstrip(".").lstrip("0"), value)) != value:
             yield first, value
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from fedloom.data import limits
 from fedloom.data.files import File, is_about_the_data, with_suffix
-from fedloom.data.wording import some
+from fedloom.data.wording import count, some
 from fedloom.errors import InputError, suggestion
 from fedloom.numeric import Array
 
@@ -24,6 +24,7 @@ EXPECTED = "files that end in .csv, .tsv, .data, .dat or .parquet"
 _SEPARATORS = (",", ";", "\t", "::", "|", " ")
 _SAMPLE_LINES = 200
 _BLOCK_CELLS = 100_000
+_TOTALS = {word + end for word in ("total", "totals", "grand total", "sum", "mean", "average") for end in ("", ":")}
 
 _Record = tuple[int, list[str]]
 """A line's number, and its cells."""
@@ -93,21 +94,28 @@ class Table:
 
     def _data_records(self, separator: str) -> Iterator[_Record]:
         header, width = [key_of(name) for name in self.names], len(self.names)
+        totals, line = [], 0
         with self.file.open_text() as text:
             lines = itertools.islice(_lines(text, self.file), self.first_line - 1, None)
             for line, cells in _records(lines, separator, self.first_line, self.file):
                 if len(cells) not in self.widths or (len(cells) > width and "".join(cells[width:]).strip()):
-                    raise InputError(
-                        f"{self.place(line)} has {len(cells)} cells, but there are {width} columns. "
-                        + (
-                            f"Put quotes around any cell that holds a {separator!r}."
-                            if len(cells) > width
-                            else "Complete or delete that line."
-                        )
-                    )
+                    raise self._misfit(line, len(cells))
+                first = key_of(cells[0])
                 # Files that were joined repeat their header.
-                if cells[0].strip().casefold() != header[0] or list(map(key_of, cells[:width])) != header:
+                if first != header[0] or list(map(key_of, cells[:width])) != header:
                     yield line, cells
+                if first in _TOTALS and len(totals) < 2:
+                    totals.append(line)
+        # Earlier in the file too, the word is a category.
+        if totals == [line]:
+            raise InputError(f"{self.place(line)} looks like a total. Delete it or, if it is data, move it up.")
+
+    def _misfit(self, line: int, cells: int) -> InputError:
+        quote = f"Put quotes around any cell that holds a {self.separator!r}."
+        mend = quote if cells > len(self.names) else "Complete or delete that line."
+        return InputError(
+            f"{self.place(line)} has {count(cells, 'cell')}, but there are {len(self.names)} columns. {mend}"
+        )
 
 
 def open_table(file: File, needed: Sequence[str], names: list[str] | None = None) -> Table:
@@ -147,14 +155,12 @@ def _with_header(file: File, samples: dict[str, list[_Record]], needed: Sequence
     if separator == "::" and width in (3, 4):
         return _with_names(file, samples, ["user", "item", "rating", "time"][:width])  # as MovieLens has it
     hint = suggestion(needed[0], first)
-    raise InputError(
-        f"{file} has no column '{needed[0]}'. "
-        + (
-            hint
-            if hint.endswith("?")
-            else f"Its first row is: {some(first, 20)}. If that is no header, give data.source.column_names."
+    if not hint.endswith("?"):
+        hint = (
+            f"Its first row is: {some(first, 20)}. "
+            "If that is no header, add one or, for a data source, give data.source.column_names."
         )
-    )
+    raise InputError(f"{file} has no column '{needed[0]}'. {hint}")
 
 
 def _with_names(file: File, samples: dict[str, list[_Record]], names: list[str]) -> Table:
@@ -205,25 +211,31 @@ def _lines(text: io.TextIOWrapper, file: File) -> Iterator[str]:
         yield line
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> "_csv.Reader":
+def _reader(lines: Iterable[str], separator: str) -> "_csv.Reader":
     if separator == "::":  # csv takes only one character
-        return csv.reader((line.replace("::", "\x1f") for line in lines), delimiter="\x1f", strict=strict)
+        return csv.reader((line.replace("::", "\x1f") for line in lines), delimiter="\x1f", strict=True)
     if separator == " ":
         lines = (line.strip() + "\n" for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
 def _sample(lines: list[str], separator: str) -> list[_Record]:
-    """Each line by itself, so that a stray quote in a title cannot swallow the header."""
-    try:
-        records = [(line, next(_reader([text], separator, False))) for line, text in enumerate(lines, 1)]
-    except csv.Error:
-        return []
-    return [(line, cells) for line, cells in records if "".join(cells).strip()]
+    """A line whose quotes are amiss is cut by itself, so that a title cannot swallow the header."""
+    records, at = [], 0
+    while at < len(lines):
+        reader = _reader(lines[at:], separator)
+        try:
+            cells, used = next(reader), reader.line_num
+        except csv.Error:
+            cells, used = lines[at].split(separator), 1
+        if "".join(cells).strip():
+            records.append((at + 1, cells))
+        at += used
+    return records
 
 
 def _records(lines: Iterable[str], separator: str, first_line: int, file: File) -> Iterator[_Record]:
-    reader, line = _reader(lines, separator, strict=True), first_line
+    reader, line = _reader(lines, separator), first_line
     try:
         for cells in reader:
             if cells and (cells[0].strip() or "".join(cells).strip()):

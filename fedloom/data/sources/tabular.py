@@ -1,7 +1,6 @@
 """Rows of numbers and categories, from CSV, TSV or Parquet."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -62,7 +61,8 @@ def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
     if source.client_column:
         users = cells.numbers[:, -1].astype(np.int64)
         names = roles.names_of(cells, users, source.client_column, notes)[: users[:end].max() + 1]
-        notes.extend(_lookalike_notes(source.client_column, names))
+        if pairs := [f"{first!r} and {second!r}" for first, second in roles.lookalikes(names)]:
+            notes.append(f"These look alike, but are kept apart as clients: {some(pairs)}.")
         users[users >= len(names)] = -1
     else:
         names, owners = users_by_file(fetched)
@@ -121,6 +121,8 @@ def _sort_inputs(source: Tabular, columns: list[Column], notes: list[str]) -> tu
                 f"'{column.name}' has more than the limit of {limits.CATEGORIES:,} categories. "
                 "Leave it out of data.source.input_columns."
             )
+        elif not listed:
+            _refuse_lookalikes(column)
     if not inputs:
         raise InputError(f"{source.path} has no column to predict from. Check data.source.input_columns.")
     if left_out:
@@ -148,12 +150,14 @@ def _fit(cells: Cells, inputs: list[str], rows: Array) -> Encoding:
                 notes.append(f"'{name}' has at most one value in the training rows.")
             continue
         features.append(fit_category(name, values[rows], cells.texts[name]))
-        notes.extend(_lookalike_notes(name, features[-1]["categories"]))
         if unseen := {category_of(text) for text in cells.texts[name]} - {*features[-1]["categories"]}:
             notes.append(f"'{name}' has categories that no training row has: {some(map(repr, sorted(unseen)))}.")
     return Encoding({"type": "tabular", "columns": features}, Encoder(features, cells.texts), notes)
 
 
-def _lookalike_notes(name: str, values: list[str]) -> Iterator[str]:
-    if pairs := [f"{first!r} and {second!r}" for first, second in roles.lookalikes(values)]:
-        yield f"In '{name}', these differ only in case and are kept apart: {some(pairs)}."
+def _refuse_lookalikes(column: Column) -> None:
+    for first, second in roles.lookalikes(sorted(map(category_of, column.distinct))):
+        raise InputError(
+            f"The column '{column.name}' holds both {first!r} and {second!r}. Spell them alike or, if they do "
+            "differ, list the column in data.source.categorical_columns."
+        )

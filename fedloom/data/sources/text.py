@@ -33,7 +33,7 @@ def read(source: Text, fetched: Fetched, seed: int) -> Dataset:
     preprocessing = {"type": "text"} | _definition(fetched)
     try:
         tokenizer = tokenizer_of(preprocessing)
-    except Exception as error:  # tokenizers raises nothing more specific
+    except ValueError as error:
         raise InputError(
             f"data.source.tokenizer: {fetched.tokenizer} is not a tokenizer.json ({error}). Save it again."
         ) from None
