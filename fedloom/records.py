@@ -20,8 +20,8 @@ class RunRecord:
     options: dict[str, Any]
     shards: str
     """Their digest."""
-    user_code: dict[str, str]
-    """The fingerprint of each of the user's functions."""
+    fingerprints: dict[str, str]
+    """Of what else the options only name: the user's functions, and a trace of devices."""
     updated: float
     ended: bool = False
 

@@ -26,7 +26,8 @@ def filesystem(url: str) -> Any:
         return fsspec.filesystem("file")
     switch_telemetry_off()
     # With a listings cache, `exists` would miss keys that another process has written.
-    return fsspec.filesystem("s3", use_listings_cache=False)
+    # Left to botocore, a server that is down would go unmentioned for many seconds of retries.
+    return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs={"retries": {"total_max_attempts": 2}})
 
 
 @dataclass(frozen=True)

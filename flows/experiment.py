@@ -28,6 +28,7 @@ from fedloom.tasks.site import Site, current_site
 from fedloom.tasks.sweep_tracking import search
 from fedloom.tasks.tracking import experiment_id
 from fedloom.tasks.watcher import Status, Summary
+from fedloom.tasks.workers import losses_as_state_lost
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +107,11 @@ def _finish_through_losses(live: LiveRun) -> Summary:
     losses: list[int] = []
     while True:
         try:
-            if losses:
-                live.run.placement.close()
-                live.run = restore(live.run.options, live.run.shards, live.site, live.checkpoints)
-            return live.summary(*_play(live), report(live))
+            with losses_as_state_lost(live.site.executor.client):
+                if losses:
+                    live.run.placement.close()
+                    live.run = restore(live.run.options, live.run.shards, live.site, live.checkpoints)
+                return live.summary(*_play(live), report(live))
         except StateLost as error:
             losses.append(live.checkpoints.round)
             if losses.count(losses[-1]) > _MOST_LOSSES_WITHOUT_PROGRESS:

@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
-from distributed import Client, Future
+from distributed import Client, Future, get_worker
 
+from fedloom import __version__
+from fedloom.errors import RunError
 from fedloom.tasks.hosting import DaskHost, call_pickled, submit_watched
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "4GB",
+    "distributed.scheduler.allowed-failures": 10,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
@@ -31,6 +34,13 @@ _WORKER_LIST_AGE_S = 2.0
 
 def _identity(value: T) -> T:
     return value
+
+
+def _on_version(version: str, call: Callable[..., T], *inputs: Any) -> T:
+    """A worker may join after the run has checked the others."""
+    if version != __version__:
+        raise RunError(f"This is fedloom {version}, but {get_worker().address} has joined with {__version__}. Stop it.")
+    return call(*inputs)
 
 
 class DaskExecutor:
@@ -81,7 +91,8 @@ class DaskExecutor:
         return future
 
     def _submit(self, name: str, call: Callable[..., T], inputs: Sequence[Any], worker: str | None) -> "Future[T]":
-        pickled, key = pickle.dumps(call, protocol=5), f"{name}-{uuid.uuid4().hex}"
+        pickled = pickle.dumps(functools.partial(_on_version, __version__, call), protocol=5)
+        key = f"{name}-{uuid.uuid4().hex}"
         where = {"workers": [worker], "allow_other_workers": True} if worker else {}
         return self.client.submit(call_pickled, pickled, *inputs, key=key, **where)  # type: ignore[no-any-return]
 

@@ -7,10 +7,13 @@ import time
 from collections.abc import Iterator, Mapping
 
 from fedloom import user_code
+from fedloom.data.fetching import fetch_file
+from fedloom.data.files import sha256_of
 from fedloom.data.shards import MANIFEST, Shards, open_shards
 from fedloom.engine.checkpoints import Checkpoints
 from fedloom.engine.run import Run
 from fedloom.errors import InputError
+from fedloom.options.devices import TraceDelays
 from fedloom.options.experiment import Experiment
 from fedloom.options.loading import load_experiment
 from fedloom.records import RunRecord, run_folder, run_lease
@@ -19,6 +22,7 @@ from fedloom.tasks.live_run import LiveRun
 from fedloom.tasks.provenance import provenance
 from fedloom.tasks.site import Site
 from fedloom.tasks.tracking import Tracker
+from fedloom.tasks.workers import require_visible
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +30,18 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def begun(options: Experiment, site: Site, name: str | None, tags: Mapping[str, str]) -> Iterator[LiveRun]:
     shards = shard(options, download(options, site), site)
+    require_visible(shards, site.store, site.executor)
     # MLflow hears of a run only once its options are known to fit its data.
-    run = Run(options, shards, site.executor, site.device)
-    tracker = Tracker.create(
-        site.tracking_uri, options.name, name, options.params(), provenance(run, site) | dict(tags)
-    )
+    run, fingerprints = Run(options, shards, site.executor, site.device), _fingerprints(options)
+    tags = provenance(run, site) | dict(tags)
+    tracker = Tracker.create(site.tracking_uri, options.name, name, options.params(), tags)
     folder = run_folder(site.store, tracker.run_id)
-    run.client_states.keep_in(folder)
-    with run_lease(site.store, tracker.run_id) as lease:
-        record = RunRecord(
-            tracker.run_id, options.model_dump(mode="json"), shards.digest, _user_code(options), time.time()
-        )
-        record.write(site.store)
+    record = RunRecord(tracker.run_id, options.model_dump(mode="json"), shards.digest, fingerprints, time.time())
+    with contextlib.ExitStack() as stack:
+        with tracker.failing_on_error():
+            lease = stack.enter_context(run_lease(site.store, tracker.run_id))
+            record.write(site.store)
+            run.client_states.keep_in(folder)
         yield LiveRun(run, site, Checkpoints(folder), tracker, lease)
 
 
@@ -46,24 +50,26 @@ def resumed(run_id: str, options: Experiment, site: Site, tags: Mapping[str, str
     """`options` are the run's own, but perhaps for `stop`."""
     with run_lease(site.store, run_id) as lease:
         record = RunRecord.read(site.store, run_id)
-        before = load_experiment(record.options)
-        if changed := [name for name, code in _user_code(options).items() if record.user_code.get(name, code) != code]:
+        if changed := [
+            name for name, now in _fingerprints(options).items() if record.fingerprints.get(name, now) != now
+        ]:
             log.warning("%s has changed since this run began, so its result may differ.", ", ".join(changed))
 
-        checkpoints = Checkpoints(run_folder(site.store, run_id))
-        run = restore(options, _shards_of(record, options, site), site, checkpoints)
+        shards, checkpoints = _shards_of(record, options, site), Checkpoints(run_folder(site.store, run_id))
+        require_visible(shards, site.store, site.executor)
+        run = restore(options, shards, site, checkpoints)
         if run.evaluation_is_due:
             raise InputError(f"Run {run_id} is at round {run.state.round}, which is past that limit. Raise it.")
 
         tracker = Tracker.reopen(site.tracking_uri, run_id)
-        for part in checkpoints.parts("history"):
-            tracker.log(part.to_dict("records"))
-        # MLflow's params cannot change.
-        extended = {f"extended.{key}": value for key, value in options.params().items() - before.params().items()}
-        tracker.tag(provenance(run, site) | dict(tags) | extended)
-        dataclasses.replace(record, options=options.model_dump(mode="json"), updated=time.time(), ended=False).write(
-            site.store
-        )
+        with tracker.failing_on_error():
+            for part in checkpoints.parts("history"):
+                tracker.log(part.to_dict("records"))
+            # MLflow's params cannot change.
+            changes = options.params().items() - load_experiment(record.options).params().items()
+            tracker.tag(provenance(run, site) | dict(tags) | {f"extended.{key}": value for key, value in changes})
+            given = options.model_dump(mode="json")
+            dataclasses.replace(record, options=given, updated=time.time(), ended=False).write(site.store)
         yield LiveRun(run, site, checkpoints, tracker, lease)
 
 
@@ -82,5 +88,8 @@ def _shards_of(record: RunRecord, options: Experiment, site: Site) -> Shards:
     return shards
 
 
-def _user_code(options: Experiment) -> dict[str, str]:
-    return {reference: user_code.fingerprint(reference) for reference in options.references()}
+def _fingerprints(options: Experiment) -> dict[str, str]:
+    fingerprints = {reference: user_code.fingerprint(reference) for reference in options.references()}
+    if isinstance(trace := options.devices.delays, TraceDelays):
+        fingerprints[trace.path] = sha256_of(fetch_file(trace.path, "devices.delays.path").path)
+    return fingerprints

@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fedloom import __version__
 from fedloom.errors import InputError
 from fedloom.home import home
 from fedloom.store import Store
@@ -20,8 +19,6 @@ from fedloom.tasks.local_cluster import local_cluster
 from fedloom.tasks.watcher import Watcher
 
 if TYPE_CHECKING:
-    from distributed import Client
-
     from fedloom.tasks.dask_executor import DaskExecutor
 
 log = logging.getLogger(__name__)
@@ -74,16 +71,17 @@ def open_site(
         from fedloom.tasks.dask_executor import DaskExecutor
         from fedloom.tasks.step import wait_until_recorded
         from fedloom.tasks.tracking import open_tracking
+        from fedloom.tasks.workers import check_versions, connect
 
         open_tracking(tracking_uri)
         import fedloom.flows.experiment  # noqa: F401  # Torch loads while the servers start.
 
-        client = stack.enter_context(_connect(cluster.address if cluster else str(scheduler)))
+        client = stack.enter_context(connect(cluster.address if cluster else str(scheduler)))
         executor = DaskExecutor(client)
         if not cluster:
-            _check_workers(executor)
+            check_versions(executor)
         client.forward_logging("fedloom", worker_log_level)
-        client.run(logging.getLogger("fedloom").setLevel, worker_log_level)
+        client.run(logging.getLogger("fedloom").setLevel, worker_log_level, on_error="ignore")
         if prefect:
             prefect.wait_until_ready()
             stack.callback(wait_until_recorded)
@@ -121,29 +119,3 @@ def _using_prefect(url: str, is_embedded: bool) -> Iterator[None]:
 
     with temporary_settings({PREFECT_API_URL: url, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: not is_embedded}):
         yield
-
-
-def _connect(scheduler: str) -> "Client":
-    import dask
-    from distributed import Client
-
-    from fedloom.tasks.dask_executor import SETTINGS
-
-    dask.config.set(SETTINGS)
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    return Client(scheduler, set_as_default=False, timeout=60)
-
-
-def _check_workers(executor: "DaskExecutor") -> None:
-    def version() -> str | None:
-        try:
-            import fedloom
-        except ImportError:
-            return None
-        return fedloom.__version__
-
-    executor.workers()
-    others = {worker: found for worker, found in executor.client.run(version).items() if found != __version__}
-    if others:
-        named = ", ".join(f"{worker} has {found or 'none'}" for worker, found in sorted(others.items()))
-        raise InputError(f"This is fedloom {__version__}, but of Dask's workers {named}. Install the same on each.")

@@ -1,15 +1,20 @@
 """One run in MLflow. Writes go through a thread, off the critical path, and wait out an outage."""
 
+import contextlib
 import functools
+import itertools
 import logging
 import math
 import os
 import queue
+import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import requests
 from filelock import FileLock
@@ -19,6 +24,7 @@ from mlflow.entities import Metric, Param, RunTag
 from fedloom.errors import InputError
 from fedloom.home import home
 from fedloom.patience import patiently
+from fedloom.store import DiskFull
 from fedloom.tasks.addresses import without_login
 from fedloom.tasks.watcher import Status
 
@@ -26,13 +32,21 @@ T = TypeVar("T")
 
 _MLFLOW_STATUS = {"finished": "FINISHED", "diverged": "FAILED", "failed": "FAILED", "interrupted": "KILLED"}
 _LONGEST_PARAM = 6000
+_FAREWELL_S = 10.0
+_REQUEST = "mlflow.fedloom.request"  # the UI hides tags that start so
 
 
 @functools.cache
 def open_tracking(uri: str) -> MlflowClient:
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    # We repeat requests ourselves, and know which of them may be repeated blindly.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    if uri.startswith("http") and (login := urlsplit(uri)).username:
+        # MLflow quotes its address in errors, and Prefect keeps those.
+        os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(login.username)
+        os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(login.password or "")
+        uri = without_login(uri)
     for name in ("mlflow", "alembic", "urllib3"):
         logging.getLogger(name).setLevel(logging.ERROR)
     home().mkdir(parents=True, exist_ok=True)
@@ -47,7 +61,29 @@ def open_tracking(uri: str) -> MlflowClient:
 
 
 def with_patience(uri: str, call: Callable[[MlflowClient], T]) -> T:
-    return patiently(lambda: call(open_tracking(uri)), f"MLflow at {without_login(uri)}", _is_outage)
+    server = f"MLflow at {without_login(uri)}"
+
+    def attempt() -> T:
+        try:
+            return call(open_tracking(uri))
+        except MlflowException as error:
+            if "disk is full" in error.message:
+                raise DiskFull(without_login(uri).removeprefix("sqlite:///")) from error
+            if error.error_code in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED"):
+                raise InputError(
+                    f"{server} refuses us. Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+                    "and that the server's --allowed-hosts has this address."
+                ) from error
+            raise
+
+    return patiently(attempt, server, _is_outage)
+
+
+def page_of(uri: str) -> str | None:
+    """Where a browser finds MLflow, if it has a server."""
+    if not uri.startswith("http"):
+        return None
+    return without_login(os.environ.get("FEDLOOM_MLFLOW_UI_URL") or uri).rstrip("/")
 
 
 def experiment_id(uri: str, name: str) -> str:
@@ -72,9 +108,7 @@ def experiment_id(uri: str, name: str) -> str:
 class Tracker:
     def __init__(self, uri: str, run_id: str, experiment: str, last_steps: dict[str, int]) -> None:
         self.uri, self.run_id, self.experiment_id = uri, run_id, experiment
-        self.url = None
-        if uri.startswith("http"):
-            self.url = f"{without_login(uri).rstrip('/')}/#/experiments/{experiment}/runs/{run_id}"
+        self.url = (page := page_of(uri)) and f"{page}/#/experiments/{experiment}/runs/{run_id}"
         self._last_steps = last_steps
         self._writes: queue.SimpleQueue[Callable[[MlflowClient], object] | None] = queue.SimpleQueue()
         self._error: BaseException | None = None
@@ -85,8 +119,15 @@ class Tracker:
     def create(
         cls, uri: str, experiment: str, name: str | None, params: Mapping[str, str], tags: Mapping[str, str]
     ) -> Self:
-        where = experiment_id(uri, experiment)
-        run_id = with_patience(uri, lambda client: client.create_run(where, tags=dict(tags), run_name=name)).info.run_id
+        where, request, attempts = experiment_id(uri, experiment), uuid.uuid4().hex, itertools.count()
+
+        def create_once(client: MlflowClient) -> str:
+            # An outage may have swallowed only the answer.
+            made = next(attempts) and client.search_runs([where], f"tags.`{_REQUEST}` = '{request}'")
+            run = made[0] if made else client.create_run(where, tags={**tags, _REQUEST: request}, run_name=name)
+            return str(run.info.run_id)
+
+        run_id = with_patience(uri, create_once)
         logged = [Param(key, value[:_LONGEST_PARAM]) for key, value in params.items()]
         with_patience(uri, lambda client: client.log_batch(run_id, params=logged))
         return cls(uri, run_id, where, {})
@@ -140,6 +181,15 @@ class Tracker:
         if self._error and timeout_s is None:
             raise self._error
 
+    @contextlib.contextmanager
+    def failing_on_error(self) -> Iterator[None]:
+        """So that a run which never gets going is not shown as running for ever."""
+        try:
+            yield
+        except BaseException as error:
+            self.end("failed" if isinstance(error, Exception) else "interrupted", str(error), _FAREWELL_S)
+            raise
+
     def _later(self, write: Callable[[MlflowClient], object]) -> None:
         if self._error:
             raise self._error
@@ -156,5 +206,7 @@ class Tracker:
 
 def _is_outage(error: BaseException) -> bool:
     if isinstance(error, MlflowException):
-        return "API request to" in error.message or "database is locked" in error.message
-    return isinstance(error, requests.ConnectionError | requests.Timeout)
+        # MLflow has no code for a request that got no answer, or a 5xx.
+        is_unanswered = re.match(r"API request to \S+ failed with (timeout )?exception", error.message)
+        return bool(is_unanswered) or error.error_code == "TEMPORARILY_UNAVAILABLE"
+    return isinstance(error, requests.ConnectionError | requests.Timeout | requests.exceptions.ChunkedEncodingError)

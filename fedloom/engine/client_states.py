@@ -32,12 +32,11 @@ _SEGMENT, _OFFSET, _LENGTH, _CRC = range(4)
 
 
 class ClientStates:
-    def __init__(self, store: Store | None, snapshot: Any = None) -> None:
+    def __init__(self, store: Store | None) -> None:
         """`store` is the run's own folder. Without one, what outgrows memory goes to a temporary folder."""
         self._store = store
         self._budget = amount_from_environment("FEDLOOM_CLIENT_STATE_MB", 1024) * 2**20
         self._forget()
-        self.restore(snapshot)
 
     def keep_in(self, store: Store) -> None:
         """A new run learns its folder only once MLflow has given it an id."""
@@ -82,6 +81,8 @@ class ClientStates:
         """Go back to what `snapshot` returned. None is a new run's."""
         if snapshot is None:
             return
+        for segment in self._segments.keys() - self._checkpointed:
+            self._folder().remove(self._segments[segment][0])
         self._forget()
         self._segments = dict(snapshot.get("segments", {}))
         self._checkpointed = set(self._segments)

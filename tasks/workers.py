@@ -1,0 +1,88 @@
+"""Workers that others have started: whether they fit a run, and what to make of losing them."""
+
+import concurrent.futures
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import dask
+from distributed import Client, KilledWorker
+from distributed.client import ClosedClientError
+from distributed.comm import CommClosedError
+
+from fedloom.data.shards import MANIFEST, Shards
+from fedloom.errors import InputError, RunError, StateLost
+from fedloom.patience import patience_s
+from fedloom.store import Store
+from fedloom.tasks.dask_executor import SETTINGS, DaskExecutor
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_WAIT_S = 60
+
+
+def connect(scheduler: str) -> Client:
+    dask.config.set(SETTINGS)
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    client = Client(scheduler, set_as_default=False, timeout=_SHORTEST_WAIT_S)
+    # Also how long it tries to reconnect. As an argument, it would be spent on a wrong certificate too.
+    client._timeout = max(patience_s(), _SHORTEST_WAIT_S)
+    return client
+
+
+def check_versions(executor: DaskExecutor) -> None:
+    # Local, so that it travels as code and runs where there is no fedloom.
+    def versions() -> tuple[str | None, str | None]:
+        from importlib import metadata
+
+        try:
+            import fedloom
+
+            return fedloom.__version__, metadata.version("torch")
+        except ImportError:
+            return None, None
+
+    executor.workers()
+    ours, our_torch = versions()
+    found = executor.client.run(versions, on_error="ignore")
+    everyone = {"the scheduler": executor.client.run_on_scheduler(versions), **found}
+    if others := [f"{name} has {has or 'none'}" for name, (has, _) in sorted(everyone.items()) if has != ours]:
+        raise InputError(
+            f"This is fedloom {ours}, but in Dask's cluster {', '.join(others)}. Install the same on each."
+        )
+    if others := [f"{name} has {has}" for name, (_, has) in sorted(found.items()) if has != our_torch]:
+        log.warning("This is torch %s, but %s. Results may differ by rounding.", our_torch, ", ".join(others))
+
+
+def require_visible(shards: Shards, store: Store, executor: DaskExecutor) -> None:
+    if not store.is_local:
+        return
+    sees = executor.client.run(Path(shards.url, MANIFEST).is_file, on_error="ignore")
+    if blind := sorted(worker for worker, does in sees.items() if not does):
+        raise InputError(
+            f"The store {store.url} is a folder that the workers {', '.join(blind)} cannot see. "
+            "Give --store an s3:// address, or a folder that every machine has at the same path."
+        )
+
+
+@contextlib.contextmanager
+def losses_as_state_lost(client: Client) -> Iterator[None]:
+    """Dask redoes a lost worker's tasks itself, but gives up after too many, and when its scheduler is lost."""
+    try:
+        yield
+    except KilledWorker as error:
+        raise StateLost(
+            f"{error.allowed_failures + 1} workers died on one task, perhaps for lack of memory."
+        ) from error
+    except (concurrent.futures.CancelledError, ClosedClientError, OSError) as error:
+        if isinstance(error, OSError) and not isinstance(error, CommClosedError) and client.status == "running":
+            raise
+        if client.status == "connecting":
+            log.warning("Dask's scheduler does not answer. Waiting for it, for up to %g s.", client._timeout)
+        while client.status == "connecting":
+            time.sleep(0.1)
+        if client.status != "running":
+            raise RunError("Dask's scheduler is gone. Start it, or raise FEDLOOM_PATIENCE_S.") from error
+        raise StateLost("Dask has lost the run's tasks.") from error
