@@ -1,0 +1,25 @@
+# Deployments for a work pool of type `process`, registered by setup.sh.
+# The worker's environment names the servers and the store, so no secret is kept in Prefect.
+name: fedloom
+
+# The flows come from the installed package. Relative paths in the options start from this folder.
+pull:
+  - prefect.deployments.steps.set_working_directory:
+      directory: "{{ $FEDLOOM_EXPERIMENTS }}"
+
+deployments:
+  - name: experiment
+    entrypoint: fedloom.flows.experiment.experiment
+    work_pool: &pool {name: fedloom}
+
+  - name: sweep
+    entrypoint: fedloom.flows.sweep.sweep
+    work_pool: *pool
+
+  - name: nightly
+    entrypoint: fedloom.flows.sweep.sweep_file
+    work_pool: *pool
+    parameters: {file: nightly.yaml}
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
+    schedules:
+      - {slug: nightly, cron: "0 2 * * *", timezone: UTC}
