@@ -17,7 +17,7 @@ SIZES = (12, 30, 7, 21, 16, 9)
 
 
 def blobs(sizes=SIZES, features=4, classes=3, broken=()):
-    """Separable classes, on clients of these sizes. A broken client's rows overflow, so it uploads NaN."""
+    """Separable classes, on clients of these sizes. A broken client uploads NaN, given two steps or more."""
     rng = np.random.default_rng(0)
     centres = 2 * rng.normal(size=(classes, features))
     clients = np.repeat(np.arange(len(sizes)), sizes)

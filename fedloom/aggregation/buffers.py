@@ -26,3 +26,9 @@ class BufferMean:
         if not self.is_counter.size:
             return np.empty(0)
         return np.where(self.is_counter, self._highest, self._total / self.weight)
+
+    def mixed_into(self, buffers: Array, share: float) -> Array:
+        """`buffers`, moved this share of the way to the mean. No counter goes back."""
+        mean = self.result()
+        moved = mean if share == 1 else (1 - share) * buffers + share * mean
+        return np.where(self.is_counter, np.maximum(mean, buffers), moved)

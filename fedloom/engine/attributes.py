@@ -1,7 +1,13 @@
 """A strategy's state is its attributes, so none can be forgotten in a checkpoint."""
 
+import copy
+import functools
+import inspect
 from collections import deque
 from typing import Any
+
+import numpy as np
+import torch
 
 from fedloom.engine.codec import encode
 from fedloom.errors import InputError
@@ -10,11 +16,19 @@ from fedloom.strategies.base import Strategy
 from fedloom.strategies.schedules import Schedule
 
 
+def adopt_class_attributes(strategy: Strategy) -> None:
+    """A `seen = {}` in the class's body would otherwise be lost on resuming, and be shared between runs."""
+    for name, value in inspect.getmembers(type(strategy)):
+        is_mutable = isinstance(value, list | dict | set | deque | np.ndarray | torch.Tensor)
+        if is_mutable and not name.startswith("__"):
+            vars(strategy).setdefault(name, copy.deepcopy(value))
+
+
 def attributes_of(strategy: Strategy) -> dict[str, Any]:
     """All but functions, options and the schedule, which its factory makes again."""
     attributes = {}
     for name, value in vars(strategy).items():
-        if callable(value) or isinstance(value, Options | Schedule):
+        if inspect.isroutine(value) or isinstance(value, functools.partial | type | Options | Schedule):
             continue
         value = dict(value) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
         try:

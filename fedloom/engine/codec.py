@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedloom.engine.server import Upload
 from fedloom.engine.state import Cohort, RunState, Task, Totals
 from fedloom.numeric import Array
 
-_RECORDS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (RunState, Task, Cohort, Totals)}
+_RECORDS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (RunState, Task, Cohort, Totals, Upload)}
 _COLLECTIONS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 

@@ -67,7 +67,7 @@ class Evaluator:
     def evaluate_own(self, models: Iterable[Assignment]) -> Evaluation:
         """The mean of each metric over the clients' own models."""
         each_metrics, accuracy = [], []
-        for client, evaluation in enumerate(self._each(iter(models))):
+        for client, evaluation in enumerate(self._each(models)):
             each_metrics.append(evaluation.metrics)
             if evaluation.client_accuracy is not None:
                 accuracy.append(evaluation.client_accuracy[client])
@@ -84,9 +84,11 @@ class Evaluator:
                 client_accuracy = accuracy_by_client(scores.by_row, self._shards, self._label_counts)
         return Evaluation(metrics, client_accuracy)
 
-    def _each(self, models: Iterator[Assignment]) -> Iterator[Evaluation]:
-        while window := [self._start(model, 1) for model in itertools.islice(models, _MODELS_AT_ONCE)]:
-            yield from map(self.finish, window)
+    def _each(self, models: Iterable[Assignment]) -> Iterator[Evaluation]:
+        alike = _runs_of_equal(models)
+        while window := [(self._start(model, 1), count) for model, count in itertools.islice(alike, _MODELS_AT_ONCE)]:
+            for pending, count in window:
+                yield from [self.finish(pending)] * count
 
     def _start(self, model: Assignment, most_parts: int) -> Pending:
         submit = functools.partial(
@@ -100,3 +102,15 @@ class Evaluator:
         targets = getattr(self._shards, split).y
         count = min(-(-targets.size // _ROWS_PER_PART), most, len(targets))
         return [slice(*cut) for cut in itertools.pairwise(np.linspace(0, len(targets), count + 1).astype(int))]
+
+
+def _runs_of_equal(models: Iterable[Assignment]) -> Iterator[tuple[Assignment, int]]:
+    """Each model with the number of clients in a row that hold it: peers that agree are scored once."""
+    held, count = None, 0
+    for model in models:
+        if held and not (np.array_equal(model.weights, held.weights) and np.array_equal(model.buffers, held.buffers)):
+            yield held, count
+            count = 0
+        held, count = model, count + 1
+    if held:
+        yield held, count

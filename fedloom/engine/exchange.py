@@ -11,6 +11,7 @@ from fedloom.engine.round import UploadRow
 from fedloom.engine.server import Server, Upload, read_only
 from fedloom.engine.state import Task
 from fedloom.engine.work import Receipt
+from fedloom.strategies.schedules import InRounds
 
 log = logging.getLogger(__name__)
 _REJECTIONS_TO_WARN_OF = 5
@@ -96,7 +97,10 @@ class Exchange:
             round.loss_sum += receipt.loss * examples
             round.loss_weight += examples
         round.buffers.add(receipt.buffers, task.weight)
-        self._client_states.put("client", task.client, receipt.memory)
+        if isinstance(self._strategy.schedule, InRounds):
+            round.memories[task.client] = receipt.memory
+        else:
+            self._client_states.put("client", task.client, receipt.memory)
         if receipt.delta is None:
             return
         upload = Upload(

@@ -42,6 +42,8 @@ class Round:
     accepted: int = 0
     """Usable uploads, late ones included."""
     rows: list[UploadRow] = field(default_factory=list)
+    memories: dict[int, Mapping[str, Array]] = field(default_factory=dict)
+    """What clients keep for their next tasks, unless the round is skipped."""
 
     loss_sum: float = 0.0
     loss_weight: float = 0.0

@@ -11,7 +11,7 @@ from fedloom.aggregation.buffers import BufferMean
 from fedloom.aggregation.primitive import NothingToReport
 from fedloom.data.shards import Shards
 from fedloom.devices.fleet import Fleet
-from fedloom.engine.attributes import attributes_of, restore_attributes
+from fedloom.engine.attributes import adopt_class_attributes, attributes_of, restore_attributes
 from fedloom.engine.client_states import ClientStates
 from fedloom.engine.clock import Clock
 from fedloom.engine.ending import Ending, ending_of
@@ -68,7 +68,7 @@ class Run:
         weights, buffers = self.placement.start(saved.folder if saved else None)
         applied = np.zeros(self.shards.clients, np.int32)
         self.state = saved.state if saved else RunState(weights, buffers, applied, self.pipeline.initial_state())
-        self.client_states = ClientStates(folder, self.state.clients)
+        self.client_states = ClientStates(folder)
         self.ledger = Ledger()
 
         self.clock = Clock(self.state, self._fleet(), self.shards.train.sizes, options.seed)
@@ -85,8 +85,10 @@ class Run:
         self._exchange = Exchange(self.placement, self.server, self.clock, self.client_states)
         self.clock.make_task = self._exchange.make_task
         strategy.schedule.check(self.clock, self._exchange.duration_us)
+        adopt_class_attributes(strategy)
         strategy.on_start(self.server)
         restore_attributes(strategy, self.state.strategy)
+        self.client_states.restore(self.state.clients)
         attributes_of(strategy)
         self._check_target()
         self._evaluation_is_due = False
@@ -134,13 +136,10 @@ class Run:
         if round.accepted >= self.strategy.schedule.fewest_uploads:
             with contextlib.suppress(NothingToReport):
                 self.placement.end_round(self.server, self.clock)
-        if not round.stepped:
+        if round.stepped:
+            self._commit(round)
+        else:
             self._skip(round)
-        elif round.buffers.weight and not round.replaced:
-            mixed, share = BufferMean(self._layout.is_counter), self.strategy.buffer_share
-            mixed.add(state.buffers, 1 - share)
-            mixed.add(round.buffers.result(), share)
-            state.buffers = np.where(mixed.is_counter, np.maximum(mixed.result(), state.buffers), mixed.result())
         self.pipeline.close_round(state.pipeline, round.number, round.aggregate)
 
         state.round = round.number
@@ -193,6 +192,17 @@ class Run:
         state, buffers = self.state, BufferMean(self._layout.is_counter)
         make_aggregator = functools.partial(self.pipeline.aggregator, state.pipeline)
         self.clock.round = Round(state.round + 1, state.time_us, buffers, make_aggregator)
+
+    def _commit(self, round: Round) -> None:
+        if round.aggregate is None and not round.replaced and (rule := self.options.aggregation.type) != "mean":
+            raise InputError(
+                f"aggregation is {rule}, but the strategy stepped without it. "
+                "Have it call server.add and server.aggregate, or remove aggregation."
+            )
+        for client, memory in round.memories.items():
+            self.client_states.put("client", client, memory)
+        if round.buffers.weight and not round.replaced:
+            self.state.buffers = round.buffers.mixed_into(self.state.buffers, self.strategy.buffer_share)
 
     def _skip(self, round: Round) -> None:
         log.info("Round %d is skipped: its %d usable uploads made no step.", round.number, round.accepted)
