@@ -1,0 +1,1 @@
+"""Other tools' options as an experiment file."""
