@@ -47,7 +47,9 @@ def call(reference: str, *positional: Any, **args: Any) -> Any:
         inspect.signature(factory).bind(*positional, **args)
     except TypeError as error:
         raise InputError(f"The args do not fit {reference}: {error}.") from None
-    return factory(*positional, **args)
+    name = reference.rpartition(":")[0]
+    with _beside(Path(name), _modules(name)) if name.endswith(".py") else contextlib.nullcontext():
+        return factory(*positional, **args)
 
 
 def fingerprint(reference: str) -> str:
@@ -93,18 +95,29 @@ def _import_file(file: Path) -> dict[str, ModuleType]:
 
     module = ModuleType(f"user_{file.stem}")
     module.__file__ = str(file)
-    modules, before = {module.__name__: module}, set(sys.modules)
-    sys.path.insert(0, str(file.parent))
-    importlib.invalidate_caches()
-    try:
-        with _registered(modules):
-            exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    finally:
-        sys.path.remove(str(file.parent))
-        added = sorted(set(sys.modules) - before)
-        modules |= {name: sys.modules.pop(name) for name in added if _is_beside(name, file)}
+    modules = {module.__name__: module}
+    with _beside(file, modules):
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
     _imported[file] = _hash_sources(modules), modules
     return modules
+
+
+@contextlib.contextmanager
+def _beside(file: Path, modules: dict[str, ModuleType]) -> Iterator[None]:
+    """Meanwhile the file's neighbours can be imported. Those that are, end up in `modules` alone."""
+    with _importing, _registered(modules):
+        before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
+        sys.path.insert(0, str(file.parent))
+        # Bytecode is judged stale by whole seconds, and would hide a quick edit.
+        sys.dont_write_bytecode = True
+        importlib.invalidate_caches()
+        try:
+            yield
+        finally:
+            sys.dont_write_bytecode = wrote_bytecode
+            sys.path.remove(str(file.parent))
+            added = [name for name in sorted(set(sys.modules) - before) if _is_beside(name, file)]
+            modules |= {name: sys.modules.pop(name) for name in added}
 
 
 def _is_beside(name: str, file: Path) -> bool:

@@ -1,10 +1,13 @@
 """The tasks of a round. Where rounds are short, one `train` task plays many, and leaves the last open."""
 
+import logging
 import time
 from typing import Any
 
 from fedloom.tasks.live_run import LiveRun
 from fedloom.tasks.step import step
+
+log = logging.getLogger(__name__)
 
 
 def _from_round(parameters: dict[str, Any]) -> str:
@@ -49,3 +52,4 @@ def checkpoint(live: LiveRun) -> None:
         live.lease.check()
         live.checkpoints.save(live.run)
     live.saving_s = time.monotonic() - start
+    log.info("Checkpoint at round %d, in %.2f s.", live.run.state.round, live.saving_s)

@@ -24,6 +24,16 @@ def wait_for(condition, timeout_s=120):
     return value
 
 
+def logged_history(mlflow, run_id):
+    """A run's metrics in MLflow, system/ aside, with a row for each step. A step logged twice is an error."""
+    import pandas as pd
+
+    names = [name for name in mlflow.get_run(run_id).data.metrics if not name.startswith("system/")]
+    points = [(point.step, name, point.value) for name in names for point in mlflow.get_metric_history(run_id, name)]
+    table = pd.DataFrame(points, columns=["step", "name", "value"]).pivot(index="step", columns="name", values="value")
+    return table.rename_axis(columns=None).reset_index(drop=True)
+
+
 def write_options(folder, options, name="options.yaml"):
     file = Path(folder, name)
     file.write_text(to_yaml(options if isinstance(options, dict) else options.model_dump(mode="json")))

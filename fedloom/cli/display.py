@@ -14,19 +14,19 @@ from fedloom.tasks.watcher import Summary, Watcher
 if TYPE_CHECKING:
     from fedloom.engine.run import Run
 
-_HEADLINES = {
-    "test_accuracy": "accuracy {:.2%}",
-    "test_perplexity": "perplexity {:.1f}",
-    "test_rmse": "RMSE {:.4f}",
-    "test_auc": "AUC {:.4f}",
-    "test_loss": "loss {:.4f}",
-    "epsilon": "ε {:.2f}",
+_SCORES = {
+    "accuracy": "accuracy {:.2%}",
+    "perplexity": "perplexity {:.1f}",
+    "rmse": "RMSE {:.4f}",
+    "auc": "AUC {:.4f}",
+    "loss": "loss {:.4f}",
 }
 _PLAIN_LINE_EVERY_S = 15.0
 
 
-def headline(metrics: dict[str, float]) -> str:
-    return ", ".join(form.format(metrics[name]) for name, form in _HEADLINES.items() if name in metrics)
+def scores(metrics: dict[str, float], split: str) -> str:
+    named = ((form, metrics.get(f"{split}_{name}")) for name, form in _SCORES.items())
+    return ", ".join(form.format(value) for form, value in named if value is not None)
 
 
 class Display(Watcher):
@@ -70,11 +70,12 @@ class Display(Watcher):
 
     def advanced(self, run: "Run") -> None:
         limit = run.options.stop.round_limit
-        where, scores = f"Round {run.state.round}{f'/{limit}' if limit else ''}", headline(run.state.last_row)
-        self._progress.update(self._bar, description=where, completed=run.progress, detail=scores)
+        where, row = f"Round {run.state.round}{f'/{limit}' if limit else ''}", run.state.last_row
+        detail = scores(row, "test") or scores(row, "validation")
+        self._progress.update(self._bar, description=where, completed=run.progress, detail=detail)
         if not console.is_terminal and time.monotonic() - self._printed_at > _PLAIN_LINE_EVERY_S:
             self._printed_at = time.monotonic()
-            console.print(f"{where}  {scores}".strip(), markup=False)
+            console.print(f"{where}  {detail}".strip(), markup=False)
 
     def ended(self, summary: Summary) -> None:
         self.summary = summary
@@ -87,7 +88,9 @@ def print_summary(summary: Summary) -> None:
     traffic = (filesize.decimal(int(metrics[name])) for name in ("bytes_up", "bytes_down"))
     real = f", {metrics['system/elapsed_s']:,.1f} s real" if "system/elapsed_s" in metrics else ""
     rows = {
-        "Test": headline(metrics),
+        "Test": scores(metrics, "test"),
+        "Validation": scores(metrics, "validation"),
+        "Privacy": f"ε = {metrics['epsilon']:.3f}" if "epsilon" in metrics else "",
         "Rounds": f"{summary.rounds:,} in {summary.sim_time_s:,.1f} s simulated{real}",
         "Traffic": "{} up, {} down".format(*traffic),
         "Weights": (summary.weights_sha256 or "")[:16],
@@ -95,4 +98,4 @@ def print_summary(summary: Summary) -> None:
     }
     for name, value in rows.items():
         if value:
-            out.print(Text.assemble((f"  {name:9}", "dim"), value))
+            out.print(Text.assemble((f"  {name:12}", "dim"), value))

@@ -1,0 +1,52 @@
+"""The commands that start no server."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import fedloom
+from fedloom import InputError
+from fedloom.cli import app
+from fedloom.cli.init import EXAMPLES
+from fedloom.options.loading import load_experiment
+from tests.importing.test_conversion import TITANIC
+
+
+@pytest.fixture
+def invoke(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # A command sets logging up for its whole process, which here is pytest's.
+    monkeypatch.setattr("fedloom.cli.logs.Logs.start", lambda self: None)
+    return lambda *arguments: CliRunner().invoke(app, list(arguments), catch_exceptions=False).stdout
+
+
+def test_init_writes_an_example_that_checks_and_learns(invoke):
+    assert "fedloom run synthetic.yaml" in invoke("init")
+    assert "synthetic.yaml is valid" in invoke("check", "synthetic.yaml")
+    history = fedloom.simulate(load_experiment("synthetic.yaml", {"stop.rounds": 20})).history
+    assert history["test_accuracy"].iloc[-1] > 0.55
+
+
+@pytest.mark.parametrize("example", sorted(file.stem for file in EXAMPLES.glob("*.yaml")))
+def test_every_example_is_listed_and_brings_its_own_code(invoke, example, tmp_path):
+    assert f"\n{example} " in "\n" + invoke("init", "--list")
+    invoke("init", example)
+    assert all(reference.startswith(str(tmp_path)) for reference in load_experiment(f"{example}.yaml").references())
+
+
+def test_init_overwrites_nothing(invoke, tmp_path):
+    (tmp_path / "mnist.yaml").write_text("mine")
+    with pytest.raises(InputError, match="already here"):
+        invoke("init", "mnist")
+    assert (tmp_path / "mnist.yaml").read_text() == "mine"
+    with pytest.raises(InputError, match="Did you mean 'mnist'"):
+        invoke("init", "minst")
+
+
+def test_import_prints_the_file_or_writes_a_new_one(invoke, tmp_path):
+    (tmp_path / "task.json").write_text(json.dumps(TITANIC))
+    invoke("import", "task.json", "--out", "task.yaml")
+    assert invoke("import", "task.json") == (tmp_path / "task.yaml").read_text(encoding="utf-8")
+    with pytest.raises(InputError, match="File exists"):
+        invoke("import", "task.json", "--out", "task.yaml")

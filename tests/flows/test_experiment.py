@@ -1,0 +1,106 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+
+import fedloom
+from fedloom.engine.placement import weights_sha256
+from fedloom.errors import InputError, RunError
+from fedloom.flows.experiment import experiment as experiment_flow
+from fedloom.options.loading import load_experiment
+from tests.running import logged_history, wait_for
+from tests.tiny import blobs, experiment
+
+OPTIONS = {
+    "model": {"type": "python", "factory": "tests.tiny:normalized"},
+    "train.batch_size": "full",
+    "stop.rounds": 6,
+}
+
+
+@pytest.fixture(scope="module")
+def summary(site):
+    return experiment_flow(experiment(OPTIONS))
+
+
+@pytest.fixture(scope="module")
+def simulated():
+    return fedloom.simulate(experiment(OPTIONS))
+
+
+def test_the_flow_gives_what_simulate_gives(summary, simulated, mlflow):
+    assert (summary.status, summary.rounds, summary.weights_sha256) == ("finished", 6, simulated.weights_sha256)
+    expected = simulated.history.dropna(axis=1).astype(float)
+    pd.testing.assert_frame_equal(logged_history(mlflow, summary.run_id), expected, check_like=True)
+
+
+def test_mlflow_gets_the_options_and_the_provenance(summary, mlflow):
+    run = mlflow.get_run(summary.run_id)
+    assert run.info.status == "FINISHED"
+    assert run.data.params == experiment(OPTIONS).params()
+    assert run.data.tags["version.torch"] == torch.__version__
+    assert len(run.data.tags["data.sha256"]) == 64
+    assert run.data.metrics["system/worker_memory_mb"] > 10
+    assert run.data.metrics["system/train_s"] > 0
+
+
+def test_mlflow_gets_the_artifacts(summary, simulated, mlflow, tmp_path):
+    folder = Path(mlflow.download_artifacts(summary.run_id, "", str(tmp_path)))
+    assert load_experiment(folder / "options.yaml") == experiment(OPTIONS)
+    assert weights_sha256(safetensors.torch.load_file(folder / "weights.safetensors")) == simulated.weights_sha256
+    pd.testing.assert_frame_equal(pd.read_parquet(folder / "uploads.parquet"), simulated.uploads)
+    for picture in ("label_distribution", "learning_curve", "timeline"):
+        assert (folder / f"{picture}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_prefect_records_the_tasks_and_the_two_runs_link_to_each_other(summary, mlflow):
+    tags = mlflow.get_run(summary.run_id).data.tags
+    assert tags["prefect.flow_run_id"] in tags["prefect.url"]
+    of_run = FlowRunFilter(id={"any_": [tags["prefect.flow_run_id"]]})
+    stages = {"download", "shard", "train", "aggregate", "evaluate", "track", "checkpoint", "report"}
+    with get_client(sync_client=True) as client:
+
+        def completed():
+            return {
+                task.name.split()[0]
+                for task in client.read_task_runs(flow_run_filter=of_run)
+                if task.state.is_completed()
+            }
+
+        wait_for(lambda: completed() == stages)
+        assert any(summary.run_id in str(artifact.data) for artifact in client.read_artifacts(flow_run_filter=of_run))
+
+
+def test_load_model_gives_back_the_trained_module(summary, simulated):
+    module = fedloom.load_model(summary.run_id)
+    x, y = blobs().test
+    accuracy = (module(module.preprocess(x)).argmax(1).numpy() == y).mean()
+    assert accuracy == pytest.approx(simulated.history["test_accuracy"].iloc[-1])
+    with pytest.raises(InputError, match="has no finished run"):
+        fedloom.load_model("0" * 32)
+
+
+def test_an_extended_run_equals_one_that_was_that_long_from_the_start(site, simulated, mlflow):
+    short = experiment_flow(experiment(OPTIONS | {"stop.rounds": 2}))
+    longer = experiment_flow(experiment(OPTIONS), short.run_id)
+    assert (longer.run_id, longer.weights_sha256) == (short.run_id, simulated.weights_sha256)
+    assert list(logged_history(mlflow, short.run_id)["round"]) == [1, 2, 3, 4, 5, 6]
+    assert mlflow.get_run(short.run_id).data.tags["extended.stop.rounds"] == "6"
+
+
+def test_a_diverged_run_fails_its_flow_and_is_marked(site, mlflow):
+    options = experiment({"name": "diverging", "train.batch_size": 2}, broken=list(range(6)))
+    with pytest.raises(RunError, match="diverged"):
+        experiment_flow(options)
+    (run,) = mlflow.search_runs([mlflow.get_experiment_by_name("diverging").experiment_id])
+    assert (run.info.status, run.data.tags["fedloom.status"]) == ("FAILED", "diverged")
+
+
+def test_options_that_do_not_fit_the_data_leave_no_run(site, mlflow):
+    with pytest.raises(InputError, match="cnn takes images"):
+        experiment_flow(experiment({"name": "misfit", "model": "cnn"}))
+    assert mlflow.get_experiment_by_name("misfit") is None
