@@ -1,0 +1,45 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==$(shell sed -n 's/^torch==//p' constraints.txt)
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
+
+.PHONY: demo test test-system lint docs benchmark install constraints
+
+demo: install
+	$(BIN)/fedloom run examples/synthetic.yaml
+
+test: install
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not system"
+
+# Needs chromium, minio and PostgreSQL; a test whose program is missing is skipped.
+test-system: install
+	$(BIN)/pytest -q -m system
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python -m fedloom.options.reference > docs/options.md
+	$(BIN)/python -m tests.options.composition
+
+benchmark: install
+	$(BIN)/python -m benchmarks.peers --data $(or $(FEDLOOM_TEST_DATA),$(error Set FEDLOOM_TEST_DATA))
+
+install: .venv/installed
+
+# Linux's default torch brings some 3 GB of CUDA, so a CPU build comes first, from wherever one can be had.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile $(TORCH)+cpu 2> /dev/null \
+		|| $(INSTALL) --no-deps --torch-backend cpu $(TORCH) \
+		|| $(INSTALL) --no-deps $(TORCH)
+	$(INSTALL) --constraints constraints.txt --editable '.[dev]'
+	touch $@
+
+constraints:
+	{ echo "# The versions that the tests run on. Written by \`make constraints\`."; \
+	  $(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip --exclude uv | sed 's/+cpu$$//'; } > constraints.txt
