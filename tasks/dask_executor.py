@@ -9,13 +9,14 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from distributed import Client, Future, get_worker
 
 from fedloom import __version__
 from fedloom.errors import RunError
 from fedloom.tasks.hosting import DaskHost, call_pickled, submit_watched
+from fedloom.tasks.shortcut import Shortcut, has_shortcut
 
 if TYPE_CHECKING:
     from fedloom.engine.executor import Handle, Host
@@ -26,6 +27,10 @@ log = logging.getLogger(__name__)
 SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "4GB",
     "distributed.scheduler.allowed-failures": 10,
+    # Dask's watch over itself otherwise takes a twentieth of a small machine.
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "2s",
+    "distributed.admin.system-monitor.disk": False,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
@@ -49,19 +54,31 @@ class DaskExecutor:
     def __init__(self, client: Client) -> None:
         self.client = client
         self._lock = threading.Lock()
-        self._shared: WeakSet[Future[Any]] = WeakSet()
-        self._given: dict[str, WeakSet[Future[Any]]] = {}
+        self._shared: WeakKeyDictionary[Any, dict[str, Future[Any]]] = WeakKeyDictionary()
+        self._given: dict[str, WeakSet[Future[Any] | Shortcut[Any]]] = {}
         self._listed_at = -_WORKER_LIST_AGE_S
 
     def share(self, value: T) -> "Handle[T]":
         # As a task's result, unlike scattered data, it can be made again.
         future = self._submit("share", functools.partial(_identity, value), (), None)
-        self._shared.add(future)
+        self._shared[future] = {}
         return future
 
     def submit(self, function: Callable[..., T], *inputs: "Handle[Any]", **arguments: Any) -> "Handle[T]":
         start = functools.partial(self._start, function.__name__, functools.partial(function, **arguments))
         return submit_watched(start, inputs)
+
+    def ask(self, function: Callable[..., T], shared: "Handle[Any]", **arguments: Any) -> "Handle[T]":
+        with self._lock:
+            worker = self._least_busy()
+            if has_shortcut(worker) and (held := self._held_by(worker, shared)).status == "finished":
+                call = functools.partial(_on_version, __version__, functools.partial(function, **arguments))
+                shortcut = Shortcut(
+                    self.client, worker, call, held, lambda: self.submit(function, shared, **arguments).result()
+                )
+                self._given[worker].add(shortcut)
+                return shortcut
+        return self.submit(function, shared, **arguments)
 
     def host(self, values: Sequence[T]) -> "list[Host[T]]":
         return [DaskHost(self.client, worker, value) for worker, value in zip(itertools.cycle(self.workers()), values)]
@@ -86,9 +103,17 @@ class DaskExecutor:
         # Left to itself, Dask would queue these all on the worker that first held the shared input.
         with self._lock:
             worker = self._least_busy()
-            future = self._submit(name, call, inputs, worker)
+            held = [self._held_by(worker, each) if each in self._shared else each for each in inputs]
+            future = self._submit(name, call, held, worker)
             self._given[worker].add(future)
         return future
+
+    def _held_by(self, worker: str, shared: Any) -> "Future[Any]":
+        """The worker's own copy. A mere replica Dask would drop between rounds, with all that is cached on it."""
+        copies = self._shared[shared]
+        if worker not in copies:
+            copies[worker] = self._submit("share", _identity, [shared], worker)
+        return copies[worker]
 
     def _submit(self, name: str, call: Callable[..., T], inputs: Sequence[Any], worker: str | None) -> "Future[T]":
         pickled = pickle.dumps(functools.partial(_on_version, __version__, call), protocol=5)

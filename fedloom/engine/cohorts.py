@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fedloom.aggregation.primitive import Aggregator, tree_top
+from fedloom.aggregation.primitive import FAN_IN, Aggregator, tree_top
 from fedloom.engine.executor import Executor, Handle
 from fedloom.engine.round import Round
 from fedloom.engine.state import Cohort, RunState, Task
@@ -34,9 +34,8 @@ class Cohorts:
         if task.client not in state.cohorts:
             state.cohorts |= {member.client: cohort for cohort in self.plan(expected()) for member in cohort.tasks}
         if state.cohorts[task.client] not in self._training:
-            for cohort in state.cohorts.values():
-                if cohort not in self._training:
-                    self._training[cohort] = self._submit(cohort, None)
+            waiting = [cohort for cohort in dict.fromkeys(state.cohorts.values()) if cohort not in self._training]
+            self._training.update(zip(waiting, self._start(waiting, None), strict=True))
         return self._training[state.cohorts.pop(task.client)].result().receipts[task.client]
 
     def summed_receipt(self, task: Task, round: Round, expected: Callable[[], list[Task]]) -> Receipt:
@@ -44,7 +43,7 @@ class Cohorts:
         if task.client not in self._summed:
             tasks, aggregator = expected(), round.aggregator
             merge = functools.partial(self._executor.submit, merge_results, aggregator=aggregator)
-            top = tree_top([self._submit(each, aggregator) for each in self.plan(tasks)], lambda parts: merge(*parts))
+            top = tree_top(self._start(self.plan(tasks), aggregator), lambda parts: merge(*parts))
             results = merge_results(*(handle.result() for handle in top), aggregator=aggregator)
             round.total = aggregator.merge(round.total, results.total)
             round.added_weight += sum(each.weight for each in tasks if results.receipts[each.client].usable)
@@ -71,5 +70,6 @@ class Cohorts:
         ]
         return [Cohort(group) for group in groups if group]
 
-    def _submit(self, cohort: Cohort, aggregator: Aggregator[Any] | None) -> Handle[Results]:
-        return self._executor.submit(train_cohort, self._shared, tasks=cohort.tasks, aggregator=aggregator)
+    def _start(self, cohorts: list[Cohort], aggregator: Aggregator[Any] | None) -> list[Handle[Results]]:
+        start = self._executor.ask if len(cohorts) <= FAN_IN else self._executor.submit
+        return [start(train_cohort, self._shared, tasks=cohort.tasks, aggregator=aggregator) for cohort in cohorts]

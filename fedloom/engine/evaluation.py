@@ -9,7 +9,7 @@ import numpy as np
 
 from fedloom import user_code
 from fedloom.engine.executor import Executor, Handle
-from fedloom.engine.scoring import Scores, accuracy_by_client, is_binary, metric_names, score, summarize
+from fedloom.engine.scoring import Scores, accuracy_by_client, is_binary, label_mixes, metric_names, score, summarize
 from fedloom.engine.workshop import Workshop
 from fedloom.numeric import Array
 from fedloom.strategies.base import Assignment
@@ -30,10 +30,11 @@ class Evaluation:
     def fairness(self) -> dict[str, float]:
         if self.client_accuracy is None:
             return {}
-        known = np.sort(self.client_accuracy[~np.isnan(self.client_accuracy)])
+        known = self.client_accuracy[~np.isnan(self.client_accuracy)]
         if not len(known):
             return {}
-        worst = known[: -(-len(known) // 10)]
+        tenth = -(-len(known) // 10)
+        worst = np.sort(np.partition(known, tenth - 1)[:tenth])
         return {
             "client_accuracy_mean": float(known.mean()),
             "client_accuracy_worst_decile": float(worst.mean()),
@@ -51,7 +52,7 @@ class Evaluator:
     def __init__(self, workshop: Workshop, shared: Handle[Workshop], executor: Executor) -> None:
         self._workshop, self._shared, self._executor = workshop, shared, executor
         self._shards = shards = workshop.shards
-        self._label_counts = functools.cache(shards.label_counts)
+        self._label_mixes = functools.cache(lambda: label_mixes(shards))
         references = workshop.options.evaluation.metrics
         self._own = {reference.rpartition(":")[2]: user_code.load(reference) for reference in references}
         self.splits = [name for name in ("test", "validation") if len(getattr(shards, name))]
@@ -81,7 +82,7 @@ class Evaluator:
             summary = summarize(scores, getattr(self._shards, split), self._workshop.problem, self._own)
             metrics |= {f"{split}_{name}": value for name, value in summary.items()}
             if split == "test":
-                client_accuracy = accuracy_by_client(scores.by_row, self._shards, self._label_counts)
+                client_accuracy = accuracy_by_client(scores.by_row, self._shards, self._label_mixes)
         return Evaluation(metrics, client_accuracy)
 
     def _each(self, models: Iterable[Assignment]) -> Iterator[Evaluation]:
@@ -92,7 +93,7 @@ class Evaluator:
 
     def _start(self, model: Assignment, most_parts: int) -> Pending:
         submit = functools.partial(
-            self._executor.submit, score_rows, self._shared, model=model, keep_outputs=self.keeps_outputs
+            self._executor.ask, score_rows, self._shared, model=model, keep_outputs=self.keeps_outputs
         )
         return {
             split: [submit(split=split, rows=rows) for rows in self._parts(split, most_parts)] for split in self.splits

@@ -34,6 +34,9 @@ class Executor(Protocol):
     def submit(self, function: Callable[..., T], *inputs: Handle[Any], **arguments: Any) -> Handle[T]:
         """Start `function(*results of inputs, **arguments)`."""
 
+    def ask(self, function: Callable[..., T], shared: Handle[Any], **arguments: Any) -> Handle[T]:
+        """Like `submit`, and quicker, for one of a few calls whose results are no input to another."""
+
     def host(self, values: Sequence[T]) -> list[Host[T]]:
         """Deal these objects out to the workers, where they stay."""
 
@@ -68,6 +71,9 @@ class InProcess:
 
     def submit(self, function: Callable[..., T], *inputs: Handle[Any], **arguments: Any) -> Handle[T]:
         return Deferred(lambda: function(*(handle.result() for handle in inputs), **arguments))
+
+    def ask(self, function: Callable[..., T], shared: Handle[Any], **arguments: Any) -> Handle[T]:
+        return self.submit(function, shared, **arguments)
 
     def host(self, values: Sequence[T]) -> list[Host[T]]:
         return [_Here(value) for value in values]
