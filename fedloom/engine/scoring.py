@@ -86,7 +86,7 @@ def area_under_curve(margins: Array, is_positive: Array) -> float:
     return float(below.sum() / (2 * len(negatives) * len(positives)))
 
 
-def accuracy_by_client(by_row: Array, shards: Shards, label_counts: Callable[[], Array]) -> Array | None:
+def accuracy_by_client(by_row: Array, shards: Shards, mixes: Callable[[], tuple[Array, Array]]) -> Array | None:
     """On each client's own test rows. Where the test set is common to all, on its mix of the labels."""
     test = shards.test
     if shards.spec.task == "regression":
@@ -98,5 +98,13 @@ def accuracy_by_client(by_row: Array, shards: Shards, label_counts: Callable[[],
         return None
     tested = np.bincount(test.y, minlength=shards.spec.outputs)
     by_label = np.bincount(test.y, by_row, shards.spec.outputs) / np.maximum(tested, 1)
-    counts = label_counts() * (tested > 0)
-    return np.asarray((counts * by_label).sum(1) / counts.sum(1))
+    counts, totals = mixes()
+    # Not `@`, whose bits may depend on the number of threads.
+    return np.asarray(np.einsum("lk,l->k", counts, by_label) / totals)
+
+
+def label_mixes(shards: Shards) -> tuple[Array, Array]:
+    """Training examples by label and client, and each client's total, of the labels that the test set has."""
+    is_tested = np.bincount(shards.test.y, minlength=shards.spec.outputs) > 0
+    counts = np.ascontiguousarray((shards.label_counts() * is_tested).T, np.float64)
+    return counts, counts.sum(0)
