@@ -12,8 +12,9 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not system"
 
-# Needs chromium, minio and PostgreSQL; a test whose program is missing is skipped.
+# Needs chromium, minio, docker-compose and PostgreSQL; a test whose program is missing is skipped.
 test-system: install
+	$(INSTALL) --no-deps dask-kubernetes==2026.3.0  # only for the schema of its DaskCluster
 	$(BIN)/pytest -q -m system
 
 lint: install
@@ -42,4 +43,4 @@ install: .venv/installed
 
 constraints:
 	{ echo "# The versions that the tests run on. Written by \`make constraints\`."; \
-	  $(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip --exclude uv | sed 's/+cpu$$//'; } > constraints.txt
+	  $(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip --exclude uv --exclude dask-kubernetes | sed 's/+cpu$$//'; } > constraints.txt

@@ -33,7 +33,8 @@ def test_an_edit_is_seen_even_in_an_imported_neighbour(tmp_path):
 
 def test_packed_code_runs_where_its_files_are_not(tmp_path):
     module(tmp_path / "mine", "def double(x): return 2 * x", "helper")
-    source = "import dataclasses, helper\n@dataclasses.dataclass\nclass Box:\n  x: int\n  def __call__(self): return helper.double(self.x)\ndef make(x): return Box(x)"
+    box = "@dataclasses.dataclass\nclass Box:\n  x: int\n  def __call__(self): return helper.double(self.x)"
+    source = f"import dataclasses, helper\n{box}\ndef make(x): return Box(x)"
     reference = module(tmp_path / "mine", source)
     packed = user_code.pack(user_code.call(reference, x=21), [reference])
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)())"

@@ -63,7 +63,8 @@ class Display(Watcher):
 
     def started(self, run_id: str, run: "Run") -> None:
         options, round = run.options, run.state.round
-        what = f"{options.strategy.type}, {options.model.type} on {options.data.source.type}, {run.shards.clients:,} clients"
+        trains = f"{options.model.type} on {options.data.source.type}"
+        what = f"{options.strategy.type}, {trains}, {run.shards.clients:,} clients"
         console.print(Text.assemble((options.name, "bold"), f": {what}"))
         console.print(Text(f"Run {run_id}{f', from round {round}' if round else ''}. Trainer: {run.trainer}.", "dim"))
         self._progress.reset(self._bar, description="Training", total=1, completed=run.progress, detail="")  # type: ignore[arg-type]
