@@ -26,6 +26,7 @@ from fedloom.home import home
 from fedloom.patience import patiently
 from fedloom.store import DiskFull
 from fedloom.tasks.addresses import without_login
+from fedloom.tasks.pages import has_pages, mlflow_page
 from fedloom.tasks.watcher import Status
 
 T = TypeVar("T")
@@ -79,13 +80,6 @@ def with_patience(uri: str, call: Callable[[MlflowClient], T]) -> T:
     return patiently(attempt, server, _is_outage)
 
 
-def page_of(uri: str) -> str | None:
-    """Where a browser finds MLflow, if it has a server."""
-    if not uri.startswith("http"):
-        return None
-    return without_login(os.environ.get("FEDLOOM_MLFLOW_UI_URL") or uri).rstrip("/")
-
-
 def experiment_id(uri: str, name: str) -> str:
     """Of the experiment with this name, which is created or restored if need be."""
 
@@ -108,7 +102,7 @@ def experiment_id(uri: str, name: str) -> str:
 class Tracker:
     def __init__(self, uri: str, run_id: str, experiment: str, last_steps: dict[str, int]) -> None:
         self.uri, self.run_id, self.experiment_id = uri, run_id, experiment
-        self.url = (page := page_of(uri)) and f"{page}/#/experiments/{experiment}/runs/{run_id}"
+        self.url = mlflow_page(uri, experiment, f"runs/{run_id}") if has_pages(uri) else None
         self._last_steps = last_steps
         self._writes: queue.SimpleQueue[Callable[[MlflowClient], object] | None] = queue.SimpleQueue()
         self._error: BaseException | None = None

@@ -15,7 +15,6 @@ import pandas as pd
 import fedloom
 from fedloom.records import run_folder
 from fedloom.store import Store
-from fedloom.tasks.tracking import open_tracking
 from tests.infra.topology import START_S
 from tests.running import wait_for, write_options
 
@@ -65,7 +64,7 @@ class Trial:
         self.store = Store(f"s3://fedloom/{options['name']}")
         # So little that the clients' states spill.
         self.driver = topology.driver(options["name"], FEDLOOM_STORE=self.store.url, FEDLOOM_CLIENT_STATE_MB="0.02")
-        self.mlflow = open_tracking(self.driver.env["MLFLOW_TRACKING_URI"])
+        self.mlflow = topology.mlflow()
         self.dealt, self._back_at, self._starts = collections.Counter(), {}, 0
 
     def play(self, victims):

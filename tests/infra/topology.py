@@ -23,11 +23,12 @@ import httpx
 import pytest
 from ruamel.yaml import YAML
 
+from fedloom.tasks.tracking import open_tracking
 from tests.running import wait_for
 
 INFRA = Path(__file__).parents[2] / "infra"
 COMPOSE = YAML(typ="safe").load(INFRA / "compose.yaml")
-SECRETS = ("POSTGRES_PASSWORD", "PREFECT_PASSWORD", "S3_SECRET_KEY")
+SECRETS = ("MLFLOW_PASSWORD", "POSTGRES_PASSWORD", "PREFECT_PASSWORD", "S3_SECRET_KEY")
 START_S = 600
 
 _PORTS = re.compile(r"\b(4200|5000|5432|8080|8333|8786|8787|8790)\b")
@@ -55,7 +56,7 @@ class Service:
         self.name, self.folder, self.command, self.health, self._user = name, folder, command, health, user
         path = os.pathsep.join([str(Path(sys.executable).parent), str(postgres_folder()), os.environ["PATH"]])
         homes = dict.fromkeys(["HOME", "FEDLOOM_HOME", "TMPDIR"], str(folder))
-        self.env = {"PATH": path, "AWS_EC2_METADATA_DISABLED": "true", **homes, **env}
+        self.env = {"PATH": path, "PYTHONPATH": str(INFRA.parent), "AWS_EC2_METADATA_DISABLED": "true", **homes, **env}
         self.log = folder.with_suffix(".log")
         self.process = None
         folder.mkdir(exist_ok=True)
@@ -94,7 +95,7 @@ class Service:
             if not self.health[-1].startswith("http"):
                 return subprocess.run(self.health, env=self.env, capture_output=True).returncode == 0
             with contextlib.suppress(httpx.TransportError):
-                return httpx.get(self.health[-1], trust_env=False, verify=False).is_success
+                return httpx.get(self.health[-1], trust_env=False).is_success
 
         wait_for(is_healthy, START_S)
 
@@ -141,7 +142,8 @@ class Topology:
     def add(self, name, like=None, **env):
         """A service of the compose file, not started yet."""
         spec, folder = COMPOSE["services"][like or name], self.folder / name
-        self._ports.pop("8790", None)  # each worker's own
+        if like == "worker":
+            self._ports.pop("8790", None)
         command = shlex.split(spec["command"]) if isinstance(spec["command"], str) else spec["command"]
         health = spec.get("healthcheck", {}).get("test", [])[1:]
         command, health = ([self._localized(word, folder) for word in words] for words in (command, health))
@@ -151,7 +153,11 @@ class Topology:
 
     def driver(self, name, **env):
         """A machine with the Prefect worker's environment, for a command of one's own."""
-        return self.add(name, like="prefect-worker", **env)
+        driver = self.add(name, like="prefect-worker", **env)
+        # MLflow asks for no login here, but what is given must not leak.
+        login = f"://someone:{self.secrets['MLFLOW_PASSWORD']}@"
+        driver.env["MLFLOW_TRACKING_URI"] = driver.env["MLFLOW_TRACKING_URI"].replace("://", login)
+        return driver
 
     def _localized(self, text, folder):
         text = _PORTS.sub(lambda port: str(self._ports.setdefault(port[0], free_port())), _HOSTS.sub("127.0.0.1", text))
@@ -159,6 +165,9 @@ class Topology:
             if text.startswith(mounted):
                 return f"{place}{text.removeprefix(mounted)}"
         return _VARIABLES.sub(lambda variable: self.secrets.get(variable[1], ""), text)
+
+    def mlflow(self):
+        return open_tracking(self["setup"].env["MLFLOW_TRACKING_URI"])
 
     def _use_s3(self):
         for name, value in self["worker-1"].env.items():
