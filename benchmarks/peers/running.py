@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -78,7 +77,8 @@ class Bench:
 
     @contextlib.contextmanager
     def servers_up(self) -> Iterator[None]:
-        with subprocess.Popen([FEDLOOM, "up"], env=self.env, stdout=sys.stderr) as up:
+        any_ports = [f"--{server}-port=0" for server in ("prefect", "mlflow", "dask")]
+        with subprocess.Popen([FEDLOOM, "up", *any_ports], env=self.env, stdout=sys.stderr) as up:
             try:
                 while not (self.scratch / "home" / "up.json").exists():
                     if up.poll() is not None:
@@ -86,7 +86,7 @@ class Bench:
                     time.sleep(0.2)
                 yield
             finally:
-                up.send_signal(signal.SIGINT)
+                up.terminate()
 
     def _file(self, workload: Workload, rounds: int) -> str:
         file = self.scratch / "experiment.json"

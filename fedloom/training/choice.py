@@ -7,6 +7,7 @@ from fedloom.options.experiment import Experiment
 from fedloom.training.convolutional import LARGEST_SIDE, CnnTrainer
 from fedloom.training.dense import DenseTrainer, dense_layers
 from fedloom.training.plain import PlainTrainer
+from fedloom.training.private import PrivateTrainer
 from fedloom.training.protocol import Problem, Trainer
 from fedloom.training.rehearsal import NotVectorizable, rehearse
 from fedloom.training.vectorized import VmapTrainer
@@ -21,22 +22,19 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 def choose_trainer(problem: Problem, options: Experiment) -> tuple[Trainer, str]:
     """The trainer, and the reason for it."""
+    is_forced, has_hooks = options.train.trainer == "plain", _has_hooks(problem.module)
+    is_standard = not (is_forced or has_hooks or options.train.loss) and problem.spec.task != "next_token"
+    layers = _trainable_stack(problem) if is_standard else []
     if options.privacy.type == "example":
-        from fedloom.training.private import PrivateTrainer
-
-        return PrivateTrainer(
-            problem, options.privacy.clipping_radius
-        ), "example-level privacy needs each example's gradient"
-    if options.train.trainer == "plain":
-        return PlainTrainer(problem), "train.trainer asks for it"
-    if _has_hooks(problem.module):
-        return PlainTrainer(problem), "the model has hooks"
-    if options.train.loss is None and problem.spec.task != "next_token":
-        if layers := _trainable_stack(problem):
-            return DenseTrainer(problem, layers), "the model is dense layers with ReLU"
-        is_small = problem.device.type == "cpu" and max(problem.spec.input_shape) <= LARGEST_SIDE
-        if options.model.type == "cnn" and isinstance(problem.module, Cnn) and is_small:
-            return CnnTrainer(problem, problem.module), "the model is the built-in CNN"
+        trainer = PrivateTrainer(problem, options.privacy.clipping_radius, layers)
+        return trainer, "example-level privacy needs each example's gradient"
+    if is_forced or has_hooks:
+        return PlainTrainer(problem), "train.trainer asks for it" if is_forced else "the model has hooks"
+    if layers:
+        return DenseTrainer(problem, layers), "the model is dense layers with ReLU"
+    is_our_cnn = is_standard and options.model.type == "cnn" and problem.device.type == "cpu"
+    if is_our_cnn and isinstance(problem.module, Cnn) and max(problem.spec.input_shape[1:]) <= LARGEST_SIDE:
+        return CnnTrainer(problem, problem.module), "the model is the built-in CNN"
     try:
         return VmapTrainer(problem, _clients_under_vmap(problem)), "vmap runs the model, and its steps are small"
     except NotVectorizable as reason:
@@ -65,8 +63,6 @@ def _clients_under_vmap(problem: Problem) -> int:
         raise NotVectorizable("full batches gain nothing from vmap")
     if problem.layout.buffers:
         raise NotVectorizable("the model has buffers")
-    if any(getattr(part, "padding_idx", None) is not None for part in problem.module.modules()):
-        raise NotVectorizable("vmap would train an embedding's padding row")
     activations = rehearse(problem) * batch
     if on_cpu and activations > _MOST_ACTIVATIONS:
         raise NotVectorizable("a batch is too much work to gain from vmap")

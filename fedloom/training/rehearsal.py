@@ -21,6 +21,8 @@ class NotVectorizable(Exception):
 
 def rehearse(problem: Problem) -> int:
     """How many numbers one row leaves for the backward pass, if vmap gives autograd's own gradients."""
+    if any(getattr(part, "padding_idx", None) is not None for part in problem.module.modules()):
+        raise NotVectorizable("vmap would train an embedding's padding row")
     with isolated(problem.device), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # vmap loops over an operation that it has no rule for, and says so at every step.

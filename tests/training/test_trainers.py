@@ -12,8 +12,10 @@ from fedloom.data.shards import Spec
 from fedloom.models.cnn import Cnn
 from fedloom.models.linear import Linear
 from fedloom.models.mlp import Mlp
+from fedloom.training.batches import DeviceRows, blocks
 from fedloom.training.convolutional import CnnTrainer
 from fedloom.training.dense import DenseTrainer
+from fedloom.training.optimizers import stacked_optimizer
 from fedloom.training.plain import PlainTrainer
 from fedloom.training.vectorized import VmapTrainer
 from tests.training.problems import SIZES, VECTORS, Case, between
@@ -188,3 +190,15 @@ def test_fedprox_pulls_by_mu_times_the_drift(one_row, mu, pull):
     (trained,) = case.train([dataclasses.replace(job, correction=np.array([-3, -4], "f4"))])
     assert np.array([6, 8]) - trained.delta == pytest.approx(pull, abs=1e-6)
     assert trained.loss == 0.25
+
+
+@pytest.mark.parametrize("model", ["wide", "regression", "own"])
+@pytest.mark.parametrize("options", ["sgd", "all of sgd", "all of adam"])
+def test_steps_make_every_tensor_on_the_problems_device(case_of, model, options):
+    """The meta device stands in for a GPU: it too refuses to mix with the CPU's tensors."""
+    case, _ = case_of(model, OPTIONS[options])
+    problem = case.trainer.problem = dataclasses.replace(case.problem, device=torch.device("meta"))
+    jobs = case.jobs((7, 6), corrected=options != "sgd")
+    block = next(blocks(problem, jobs, DeviceRows(problem.device).joined([job.x for job in jobs]), 64))
+    losses = case.trainer.take_steps(block, stacked_optimizer(problem, jobs))
+    assert (losses.shape, losses.device) == ((2,), problem.device)
