@@ -51,14 +51,16 @@ def assemble(options: Experiment, problem: Problem, examples: Array) -> Parts:
                 privacy, options.stop, examples, lambda size: Exposure(batch(size) / size, steps(size))
             )
         case CentralPrivacy():
-            assert isinstance(options.strategy, strategy.FedAvg) and isinstance(rule, Summing), "refused on loading"
+            # Any other was refused on loading.
+            assert isinstance(options.strategy, strategy.FedAvg)
+            assert isinstance(rule, Summing)
             rate, adaptive = options.strategy.fraction_of_clients_per_round, privacy.adaptive_clipping
             budget, initial = RoundBudget(privacy, options.stop, rate), privacy.clipping_radius
             radius = PrivateQuantile(initial, adaptive, rate * clients, seed) if adaptive else initial
             rule = CentralNoise(rule, radius, rate * clients, seed)
 
     # The budget is first, since it settles the noise that others start from.
-    stages = [budget]
+    stages: list[Stage | None] = [budget]
     if attack:
         stages += [RejectNonFinite(), attack]
     stages.append(RejectNonFinite())

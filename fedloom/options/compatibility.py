@@ -35,6 +35,7 @@ CONFLICTS = (
     Conflict(("aggregation", "update.compression", "attack", *_CENTRAL), _ALONE, "no update is sent to anyone"),
     Conflict(("aggregation",), ("strategy.topology",), "a rule is run once for all peers, so all must be neighbours"),
     Conflict(("update.compression",), ("strategy.topology",), "neighbours on a graph need whole models"),
+    Conflict(_ROBUST, ("strategy: SCAFFOLD",), "its control variates are a plain mean, which an attacker would poison"),
     Conflict(_SECURE, ("strategy: FedBuff",), "masks cancel only among clients that were asked together"),
     Conflict(_SECURE, ("strategy: SCAFFOLD",), "its control variates would give each update away"),
     Conflict(_SECURE, ("update.compression",), "a masked update is dense and looks random, so nothing is saved"),
@@ -127,6 +128,12 @@ def _chosen(options: "Experiment") -> dict[str, str]:
 
 def _unmet_needs(options: "Experiment") -> Iterator[str]:
     aggregation, privacy, stop = options.aggregation, options.privacy, options.stop
+    optimizer = options.train.optimizer
+    if options.strategy.type == "SCAFFOLD" and (optimizer.type != "sgd" or optimizer.momentum):
+        yield (
+            "SCAFFOLD reads a client's gradient from how far plain SGD moved it, "
+            "so train.optimizer must be sgd with no momentum"
+        )
     if stop.epsilon and not privacy.has_epsilon:
         yield "stop.epsilon needs an ε to watch. Give `privacy` both clipping and noise, or remove stop.epsilon"
     if isinstance(privacy, NoisySum) and privacy.target_epsilon and not stop.round_limit:

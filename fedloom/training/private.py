@@ -106,8 +106,6 @@ def _squares(rows: Tensor) -> Tensor:
 
 
 def _vectorizes(problem: Problem) -> bool:
-    if any(getattr(part, "padding_idx", None) is not None for part in problem.module.modules()):
-        return False
     try:
         rehearse(problem)
     except NotVectorizable:

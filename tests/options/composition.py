@@ -1,0 +1,87 @@
+"""Writes docs/composition.md by loading each pair of choices: python -m tests.options.composition"""
+
+from pathlib import Path
+from typing import get_args
+
+from fedloom.errors import InputError
+from fedloom.options.base import tag_of
+from fedloom.options.compatibility import CONFLICTS
+from fedloom.options.loading import load_experiment
+from fedloom.options.strategy import AnyStrategy
+
+PAGE = Path(__file__).parents[2] / "docs" / "composition.md"
+
+STAGES = {
+    "local": {"privacy": {"type": "local", "clipping_radius": 1, "noise_scale": 0.1}},
+    "central": {"privacy": {"type": "central", "noise_multiplier": 1}},
+    "example": {"privacy": {"type": "example", "noise_multiplier": 1}},
+    "secure": {"aggregation": "secure"},
+    "robust": {"aggregation": "median"},
+    "zeroing": {"update.zeroing": {"type": "fixed", "threshold": 0.1}},
+    "clipping": {"update.clipping": {"type": "fixed", "radius": 0.1}},
+    "adaptive": {"update.zeroing": "adaptive", "update.clipping": {"type": "adaptive", "initial": 0.1}},
+    "compression": {"update.compression": "top_k"},
+    "attack": {"attack": "sign_flip"},
+}
+STRATEGIES = {tag_of(member): {"strategy": tag_of(member)} for member in get_args(get_args(AnyStrategy)[0])} | {
+    "python": {"strategy": {"type": "python", "factory": "fedloom:Strategy"}},
+    "Decentralized, not complete": {"strategy": {"type": "Decentralized", "topology": "ring"}},
+    "FedAvg with server.shards": {"server.shards": 2},
+}
+
+
+def composes(first, second):
+    try:
+        load_experiment({}, first | second)
+    except InputError as error:
+        if "does not go with" not in str(error):
+            raise
+        return False
+    return True
+
+
+def table(corner, rows):
+    def cell(row, column):
+        return "" if row.keys() & column.keys() else "yes" if composes(row, column) else "–"
+
+    lines = [[corner, *STAGES], ["---"] * (len(STAGES) + 1)]
+    lines += [[name, *(cell(row, column) for column in STAGES.values())] for name, row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def page():
+    def listed(names):
+        return ", ".join(f"`{name}`" for name in names)
+
+    reasons = "\n".join(f"| {listed(these)} | {listed(those)} | {reason} |" for these, those, reason in CONFLICTS)
+    return f"""# What composes
+
+A mix that cannot work is refused when the options load, with the reason.
+This page is generated from the code by `make docs`.
+
+`local`, `central` and `example` are the types of [privacy](privacy.md), and `secure` is masking. `robust` is any of the
+four [robust rules](robustness.md). `zeroing` and `clipping` have a fixed bound; `adaptive` is either with a moving one.
+
+## Under each strategy
+
+{table("Strategy", sorted(STRATEGIES.items(), key=lambda row: row[0].lower()))}
+
+A `python` strategy must call `server.add` and `server.aggregate` for any aggregation but the mean.
+For `secure` it must also take an `InRounds` schedule and leave `on_upload` as it is.
+
+## With each other
+
+{table("", STAGES.items())}
+
+## Why not
+
+An option without a value stands for all its values but the default.
+
+| Any of | With any of | Reason |
+|---|---|---|
+{reasons}
+"""
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
