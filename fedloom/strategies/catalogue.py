@@ -16,6 +16,7 @@ from fedloom.strategies.fedsemisync import FedSemiSync
 from fedloom.strategies.li_fedavg import SchemeI, SchemeII
 from fedloom.strategies.local import Local
 from fedloom.strategies.scaffold import Scaffold
+from fedloom.strategies.schedules import Schedule
 
 
 def build_strategy(experiment: Experiment) -> Strategy:
@@ -43,7 +44,16 @@ def build_strategy(experiment: Experiment) -> Strategy:
         case chosen.Centralized():
             return Centralized()
         case chosen.PythonStrategy():
-            strategy = user_code.call(options.factory, **options.args)
-            if not isinstance(strategy, Strategy):
-                raise InputError(f"{options.factory} must return a fedloom.Strategy, not {type(strategy).__name__}.")
-            return strategy
+            return _users_own(options)
+
+
+def _users_own(options: chosen.PythonStrategy) -> Strategy:
+    strategy = user_code.call(options.factory, **options.args)
+    if not isinstance(strategy, Strategy):
+        raise InputError(f"{options.factory} must return a fedloom.Strategy, not {type(strategy).__name__}.")
+    if not isinstance(strategy.schedule, Schedule):
+        raise InputError(
+            f"{options.factory}: its schedule must be one of fedloom.InRounds(), ByQuorum(), OnTick() and Always(), "
+            f"not {strategy.schedule!r}."
+        )
+    return strategy

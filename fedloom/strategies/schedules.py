@@ -1,5 +1,7 @@
 """When clients are sent work, and when a round ends. Schedules keep no state of their own."""
 
+import heapq
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +46,10 @@ class Schedule(ABC):
     def check(self, clock: Clock, duration_us: Callable[[int], int]) -> None:
         """Refuse what could never end a round with these clients."""
         most = clock.fleet.most_available()
+        if not most:
+            raise InputError(
+                "No client is ever available, so none could reply. Mend the windows in devices.delays.path."
+            )
         if self.min_participants > most:
             raise InputError(
                 f"strategy.min_participants is {self.min_participants}, but at most {most} of the "
@@ -116,13 +122,16 @@ class InRounds(AskingOnce):
                 f"{self.needed(clock)} of the {clock.clients} clients. Lower it, or raise "
                 "strategy.fraction_of_clients_per_round."
             )
-        if self.deadline_ms is not None:
-            slowest_needed = sorted(map(duration_us, range(clock.clients)))[self.min_participants - 1]
-            if slowest_needed > microseconds(self.deadline_ms):
-                raise InputError(
-                    f"strategy.deadline_ms is {self.deadline_ms:g}, and too few clients can reply in that time. "
-                    f"It must be at least {slowest_needed / 1000:g}."
-                )
+        if self.deadline_ms is None:
+            return
+        deadline_us, everyone = microseconds(self.deadline_ms), range(clock.clients)
+        in_time = (client for client in everyone if duration_us(client) <= deadline_us)
+        if len(list(itertools.islice(in_time, self.min_participants))) < self.min_participants:
+            needed_us = heapq.nsmallest(self.min_participants, map(duration_us, everyone))[-1]
+            raise InputError(
+                f"strategy.deadline_ms is {self.deadline_ms:.12g}, and too few clients can reply in that time. "
+                f"It must be at least {needed_us / 1000:.12g}."
+            )
 
     def _deadline_us(self, clock: Clock) -> int | None:
         if self.deadline_ms is None or clock.round.started_us is None:

@@ -44,7 +44,7 @@ class World:
         self.now, self.busy, self.log = 0, {}, []
 
     def rounds(self, count):
-        for self.round in range(1, count + 1):  # noqa: B020
+        for self.round in range(1, count + 1):
             self.draws, self.sent = 0, []
             yield self.round
 

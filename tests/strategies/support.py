@@ -44,3 +44,10 @@ def trace(folder, text, **options):
     file = folder / "trace.csv"
     file.write_text(text)
     return {"devices.delays": {"type": "trace", "path": str(file), **options}}
+
+
+def crowd(clients):
+    """One row for each client."""
+    y = np.arange(clients) % 2
+    x = y[:, None].astype("f4")
+    return fedloom.Data(train=(x, y), test=(x[:4], y[:4]), clients=np.arange(clients))

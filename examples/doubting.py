@@ -1,0 +1,25 @@
+import numpy as np
+
+import fedloom
+
+
+class Doubting(fedloom.Strategy):
+    """FedBuff, except that a stale update is discounted only if it opposes the last step."""
+
+    def __init__(self, concurrency=20, buffer_size=5, doubt=0.2):
+        self.schedule = fedloom.Always(concurrency, buffer_size)
+        self.doubt = doubt
+        self.last_step = None
+        self.doubted = 0
+
+    def on_upload(self, server, upload):
+        opposes = upload.staleness > 0 and np.sum(upload.delta * self.last_step) < 0
+        self.doubted += int(opposes)
+        server.add(upload, scale=self.doubt if opposes else 1.0, weight=1.0)
+
+    def on_round_end(self, server):
+        self.last_step = server.aggregate()
+        server.step(self.last_step)
+
+    def metrics(self, server):
+        return {"uploads_doubted": self.doubted}
