@@ -83,6 +83,14 @@ class DaskExecutor:
     def host(self, values: Sequence[T]) -> "list[Host[T]]":
         return [DaskHost(self.client, worker, value) for worker, value in zip(itertools.cycle(self.workers()), values)]
 
+    def cancel(self) -> None:
+        """Give up every call of every run. Whoever waits for one gets a CancelledError."""
+        with self._lock:
+            shortcuts = [each for given in self._given.values() for each in given if isinstance(each, Shortcut)]
+        for shortcut in shortcuts:
+            shortcut.cancel()
+        self.client.cancel([Future(key, self.client) for key in list(self.client.futures)])
+
     def workers(self) -> list[str]:
         """Their addresses. If there is none, this waits for one."""
         if not (workers := self.client.nthreads()):
@@ -119,7 +127,7 @@ class DaskExecutor:
         pickled = pickle.dumps(functools.partial(_on_version, __version__, call), protocol=5)
         key = f"{name}-{uuid.uuid4().hex}"
         where = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        return self.client.submit(call_pickled, pickled, *inputs, key=key, **where)  # type: ignore[no-any-return]
+        return self.client.submit(call_pickled, pickled, *inputs, key=key, **where)
 
     def _least_busy(self) -> str:
         if time.monotonic() - self._listed_at > _WORKER_LIST_AGE_S:

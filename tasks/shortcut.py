@@ -27,10 +27,14 @@ class Shortcut(Generic[T]):
         """Starts `call(the result of held)`, which the worker has."""
         self._as_task = functools.cache(as_task)
         request = client.rpc(worker).run(function=_SERVE, args=pickle.dumps((call, held.key), protocol=5))
-        self._reply = asyncio.run_coroutine_threadsafe(request, client.loop.asyncio_loop)
+        loop: Any = client.loop
+        self._reply = asyncio.run_coroutine_threadsafe(request, loop.asyncio_loop)
 
     def done(self) -> bool:
         return self._reply.done()
+
+    def cancel(self) -> None:
+        self._reply.cancel()
 
     def result(self) -> T:
         if self._reply.exception() or (reply := self._reply.result())["status"] != "OK":

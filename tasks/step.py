@@ -30,14 +30,14 @@ def step(label: str | Callable[..., str] | None = None) -> Callable[[Callable[P,
         _last_ended.append(task_run.id)
 
     def declare(function: Callable[P, T]) -> Callable[P, T]:
-        declared: Any = task(
-            function,
+        as_task: Any = task(
             task_run_name=label or function.__name__,
             cache_policy=NO_CACHE,
             persist_result=False,
             on_completion=[note],
             on_failure=[note],
         )
+        declared = as_task(function)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -76,7 +76,8 @@ class Evaluator:
         return Evaluation(means, np.array(accuracy) if accuracy else None)
 
     def finish(self, pending: Pending) -> Evaluation:
-        metrics, client_accuracy = {}, None
+        metrics: dict[str, float] = {}
+        client_accuracy = None
         for split, parts in pending.items():
             scores = Scores.joined([part.result() for part in parts])
             summary = summarize(scores, getattr(self._shards, split), self._workshop.problem, self._own)

@@ -51,6 +51,6 @@ def finish(run: Run) -> Result:
     tables = (
         history_table(ledger.history),
         uploads_table(ledger.uploads),
-        clients_table(run.state, run.shards),
+        clients_table(run.state, run.shards, run.pipeline.attackers),
     )
     return Result(ending.status, weights, weights_sha256(weights), *tables)

@@ -10,6 +10,7 @@ import numpy as np
 from fedloom.data.shards import Shards
 from fedloom.engine.round import UploadRow
 from fedloom.engine.state import RunState
+from fedloom.numeric import Array
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,7 +71,7 @@ def uploads_table(rows: Sequence[UploadRow]) -> "pd.DataFrame":
     return pd.DataFrame(rows, columns=UploadRow._fields).astype(UploadRow.__annotations__)
 
 
-def clients_table(state: RunState, shards: Shards) -> "pd.DataFrame":
+def clients_table(state: RunState, shards: Shards, attackers: Array | None = None) -> "pd.DataFrame":
     import pandas as pd
 
     columns = {
@@ -82,4 +83,6 @@ def clients_table(state: RunState, shards: Shards) -> "pd.DataFrame":
     }
     if state.client_accuracy is not None:
         columns["accuracy"] = state.client_accuracy
+    if attackers is not None:
+        columns["attacker"] = attackers
     return pd.DataFrame(columns)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.aggregation.pipeline import Update
 from fedloom.aggregation.primitive import Aggregator
+from fedloom.aggregation.stage import Update
 from fedloom.engine.state import Task
 from fedloom.engine.workshop import Workshop
 from fedloom.numeric import Array

@@ -6,7 +6,7 @@ from fedloom.errors import InputError
 from fedloom.importing.fields import FILL_IN, Fields
 from fedloom.numeric import as_written
 
-_MODELS = {
+_MODELS: dict[str, dict[str, Any]] = {
     "image": {"type": "cnn"},
     "tabular": {"type": "mlp", "hidden": [64]},
     "text": {"type": "gpt", "preset": "nano"},

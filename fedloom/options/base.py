@@ -64,7 +64,7 @@ class Choice:
 
     def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         members = {tag_of(member): handler.generate_schema(member) for member in get_args(union)}
-        tagged = core_schema.tagged_union_schema(members, discriminator="type")  # type: ignore[arg-type]
+        tagged = core_schema.tagged_union_schema(members, discriminator="type")
         return core_schema.no_info_before_validator_function(self._with_tag, tagged)
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> Any:
