@@ -10,6 +10,7 @@ import os
 import tempfile
 import time
 
+from fedloom.cli.signals import unwind_on_sigterm
 from fedloom.home import switch_telemetry_off
 
 # Of every 25 faults. Cheap restarts come more often.
@@ -25,6 +26,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     switch_telemetry_off()
+    unwind_on_sigterm()
     from tests.infra.faults import STRATEGIES, survive
     from tests.infra.topology import Topology, missing_programs
 

@@ -130,6 +130,8 @@ class Tracker:
     def reopen(cls, uri: str, run_id: str) -> Self:
         def reopen(client: MlflowClient) -> Self:
             run = client.get_run(run_id)
+            if client.get_experiment(run.info.experiment_id).lifecycle_stage == "deleted":
+                client.restore_experiment(run.info.experiment_id)
             if run.info.lifecycle_stage == "deleted":
                 client.restore_run(run_id)
             client.update_run(run_id, status="RUNNING")

@@ -1,0 +1,89 @@
+"""What must not grow with the rounds, the clients in a round, or the population. Counted, never timed."""
+
+import gc
+import tracemalloc
+
+import pytest
+
+from fedloom.engine.checkpoints import Checkpoints
+from fedloom.store import Store
+from tests import tiny
+from tests.running import wait_for
+
+MEGABYTE_MODEL = {"model": {"type": "mlp", "hidden": [500, 500]}, "stop.rounds": 50}
+TEN_A_ROUND = {
+    "FedAvg": {"type": "FedAvg", "fraction_of_clients_per_round": 0.01},
+    "FedBuff": {"type": "FedBuff", "concurrency": 10, "buffer_size": 10},
+}
+
+
+def peak_of_a_round(run):
+    run.play_round()
+    run.collect()
+    tracemalloc.start()
+    try:
+        run.train()
+        run.aggregate()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("strategy", TEN_A_ROUND)
+def test_round_50_holds_no_more_than_round_5(strategy, tmp_path):
+    options = tiny.experiment(MEGABYTE_MODEL | {"strategy": TEN_A_ROUND[strategy]}, sizes=[2] * 1000)
+    run, checkpoints, held = tiny.start(options), Checkpoints(Store(str(tmp_path))), {}
+    run.play_round()
+    checkpoints.save(run)
+    tracemalloc.start()
+    try:
+        while not run.ending:
+            run.play_round()
+            if run.state.round in (5, 50):
+                checkpoints.save(run)
+                gc.collect()
+                held[run.state.round] = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert 10**6 < held[50] < 1.1 * held[5]
+    assert not run.ledger.uploads
+
+
+@pytest.mark.parametrize("strategy", TEN_A_ROUND)
+def test_dask_holds_no_leftover_results(strategy, two_workers):
+    def keys():
+        gc.collect()
+        return set(two_workers.client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks)))
+
+    before = keys()
+    options = tiny.experiment({"strategy": TEN_A_ROUND[strategy], "train.cohort_size": 2}, sizes=[2] * 1000)
+    run = tiny.start(options, two_workers)
+    for _ in range(10):
+        run.play_round()
+    in_flight = len(set(run.state.cohorts.values()))
+    wait_for(lambda: sum(not key.startswith("share") for key in keys() - before) <= in_flight, 30)
+    assert keys() - before
+    del run
+    wait_for(lambda: keys() <= before, 30)
+
+
+def test_a_means_memory_does_not_follow_the_clients_in_a_round():
+    def peak(fraction):
+        overrides = MEGABYTE_MODEL | {"strategy.fraction_of_clients_per_round": fraction, "train.cohort_size": 2}
+        return peak_of_a_round(tiny.start(tiny.experiment(overrides, sizes=[2] * 1000)))
+
+    # Summing in a tree holds a partial sum for each doubling: here 3 more, for 112 more clients of 1 MB each.
+    assert peak(0.128) - peak(0.016) < 10 * 2**20
+
+
+@pytest.mark.parametrize("strategy", TEN_A_ROUND)
+def test_a_round_allocates_nothing_the_size_of_the_population(strategy):
+    def peak(clients):
+        chosen = TEN_A_ROUND[strategy] | (
+            {"fraction_of_clients_per_round": 10 / clients} if strategy == "FedAvg" else {}
+        )
+        overrides = {"strategy": chosen, "devices": {"delays": "lognormal", "dropout_rate": 0.1}}
+        overrides |= {"train.keep_state": True, "train.optimizer.momentum": 0.5}
+        return peak_of_a_round(tiny.start(tiny.experiment(overrides, sizes=[1] * clients)))
+
+    assert peak(100_000) - peak(1000) < 50_000
