@@ -5,7 +5,7 @@ from pydantic_core import ErrorDetails
 
 from fedloom.errors import suggestion
 from fedloom.options.base import tag_of
-from fedloom.options.schema import Section, choice_of, member_for, members
+from fedloom.options.schema import Section, choice_of, is_labelled, member_for, members
 
 
 def explain(error: ValidationError, root: Section) -> str:
@@ -29,10 +29,12 @@ def _locate(location: tuple[int | str, ...], section: Section) -> tuple[str, Sec
             break
         if steps and isinstance(steps[0], int):
             name += f"[{steps.pop(0)}]"
+        elif steps and is_labelled(field):
+            name += f".{steps.pop(0)}"
         if not (inner := member_for(field, steps.pop(0) if steps and choice_of(field) else None)):
             break
         section = inner
-    return name.removeprefix("."), owner
+    return name.removeprefix(".").removesuffix(".[key]"), owner
 
 
 def _sentence(name: str, section: Section, problems: list[ErrorDetails]) -> str:

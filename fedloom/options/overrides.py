@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-
 from fedloom.errors import InputError
 from fedloom.options.files import parse
-from fedloom.options.schema import Section, choice_of, member_for
+from fedloom.options.schema import Section, choice_of, is_labelled, member_for
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -56,7 +55,17 @@ def _merge(section: Section | None, old: Mapping[str, Any], new: Mapping[str, An
             continue
         before = _as_section(old.get(key))
         member = member_for(field, value.get("type", before.get("type"))) if field else None
+        if field and is_labelled(field):
+            merged[key] = {
+                **before,
+                **{label: _merge_labelled(member, before.get(label), value[label]) for label in value},
+            }
+            continue
         if field and member and member is not member_for(field, before.get("type")):
             before = {name: kept for name, kept in before.items() if name in member.model_fields}
         merged[key] = _merge(member, before, value)
     return merged
+
+
+def _merge_labelled(section: Section | None, old: Any, new: Any) -> Any:
+    return _merge(section, _as_section(old), new) if isinstance(new, Mapping) else new

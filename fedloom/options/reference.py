@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from fedloom.options.base import tag_of
 from fedloom.options.experiment import Experiment
-from fedloom.options.schema import Section, choice_of, members
+from fedloom.options.schema import Section, choice_of, is_labelled, members
 
 _INTRODUCTION = """\
 # Options
@@ -41,7 +41,7 @@ def _section(name: str, section: Section, described: set[Section]) -> Iterator[s
             yield f"| {' | '.join(cells)} |"
         yield ""
     for key, field in fields.items():
-        path = f"{name.partition(':')[0]}.{key}".removeprefix(".")
+        path = f"{name.partition(':')[0]}.{key}".removeprefix(".") + ".NAME" * is_labelled(field)
         if choice_of(field) and not name:
             yield f"## `{path}`\n\n{field.description}\n"
         for member in (member for member in members(field) if member not in described):
@@ -56,7 +56,7 @@ def _is_tag(field: FieldInfo) -> bool:
 def _takes(field: FieldInfo, schema: dict[str, Any]) -> str:
     if choice_of(field):
         return ", ".join(f"`{tag_of(member)}`" for member in members(field))
-    return _kind(schema)
+    return "sections, by name" if is_labelled(field) else _kind(schema)
 
 
 def _kind(schema: dict[str, Any]) -> str:

@@ -11,16 +11,17 @@ Section = type[BaseModel]
 
 
 def members(field: FieldInfo) -> list[Section]:
-    """The sections that a field may hold, alone or in a list."""
-    return [
-        part for part in _parts(field.annotation) if isinstance(part, type) and issubclass(part, BaseModel)
-    ]
+    """The sections that a field may hold, alone, in a list or under labels."""
+    return [part for part in _parts(field.annotation) if isinstance(part, type) and issubclass(part, BaseModel)]
+
+
+def is_labelled(field: FieldInfo) -> bool:
+    """Whether it holds sections under names of the user's choice."""
+    return get_origin(field.annotation) is dict and bool(members(field))
 
 
 def choice_of(field: FieldInfo) -> Choice | None:
-    return next(
-        (part for part in [*field.metadata, *_parts(field.annotation)] if isinstance(part, Choice)), None
-    )
+    return next((part for part in [*field.metadata, *_parts(field.annotation)] if isinstance(part, Choice)), None)
 
 
 def member_for(field: FieldInfo, tag: Any) -> Section | None:
