@@ -1,21 +1,31 @@
 """The placement that the options ask for."""
 
-import torch
+import logging
+from collections.abc import Sequence
 
+import torch
+from torch import nn
+
+from fedloom.aggregation.optimizers import rules_for
 from fedloom.data.shards import Shards
 from fedloom.engine.executor import Executor
 from fedloom.engine.placement import Placement
 from fedloom.engine.workshop import Workshop
 from fedloom.options.experiment import Experiment
+from fedloom.options.server import Ftrl, LazyAdam
 from fedloom.parameter_server.placement import ShardedPlacement
 from fedloom.parameter_server.recipes import skeleton
-from fedloom.parameter_server.tables import declared_tables
+from fedloom.parameter_server.tables import Table, declared_tables
 from fedloom.strategies.base import Strategy
 from fedloom.training.initial import initial_module, load_weights
+
+log = logging.getLogger(__name__)
 
 
 def place(options: Experiment, shards: Shards, strategy: Strategy, executor: Executor, device: str) -> Placement:
     module, recipes = skeleton(options, shards) if declared_tables(options) else (initial_module(options, shards), [])
+    tables = [recipe.table for recipe in recipes]
+    _warn_of_missing_tables(options, module, tables)
     if options.server.shards:
         return ShardedPlacement(options, shards, module, recipes, strategy, executor, device)
 
@@ -26,5 +36,12 @@ def place(options: Experiment, shards: Shards, strategy: Strategy, executor: Exe
         module.get_parameter(recipe.table.parameter).data = rows
     if recipes and options.model.init not in ("default", "zeros"):
         load_weights(module, options.model.init)
-    tables = [recipe.table for recipe in recipes]
     return Placement(Workshop.of(options, shards, module, device), strategy, executor, tables)
+
+
+def _warn_of_missing_tables(options: Experiment, module: nn.Module, tables: Sequence[Table]) -> None:
+    rules = rules_for(options.server, [name for name, each in module.named_parameters() if each.requires_grad])
+    embeddings = {name for name, part in module.named_modules() if isinstance(part, nn.Embedding)}
+    for name in sorted(embeddings - {table.module for table in tables}):
+        if isinstance(rule := rules.get(f"{name}.weight"), LazyAdam | Ftrl):
+            log.warning("%s steps every row of %s, since it is sent whole. List it in server.tables.", rule.type, name)

@@ -105,6 +105,11 @@ class _Recorder(TorchDispatchMode):
         self._held_back, self._count = held_back, itertools.count()
         self._notes: dict[int, _Notes] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Shielding this mode from torch.compile would import the compiler, which takes seconds."""
+        return False
+
     @contextlib.contextmanager
     def listening(self) -> Iterator["_Recorder"]:
         original: Any = nn.Embedding.__init__
