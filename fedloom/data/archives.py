@@ -6,14 +6,13 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from gzip import BadGzipFile
 from lzma import LZMAError
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
 from fedloom.data import limits
 from fedloom.data.files import File, is_litter
-from fedloom.data.folders import built_once, cache_folder
+from fedloom.data.folders import built_once, cache_folder, is_full_disk
 from fedloom.errors import InputError
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
@@ -25,7 +24,7 @@ _UNREADABLE = (
     LZMAError,
     EOFError,
     RuntimeError,
-    BadGzipFile,
+    OSError,
 )
 
 
@@ -64,6 +63,8 @@ def _unpack(archive: File, folder: Path) -> None:
     except (FileExistsError, NotADirectoryError):
         raise InputError(f"{archive} holds {name} twice. Pack it again.") from None
     except _UNREADABLE as error:
+        if is_full_disk(error):
+            raise
         cause = str(error).partition("\n")[0]
         raise InputError(f"{archive} is truncated, damaged or locked ({cause}). Copy or download it again.") from None
 

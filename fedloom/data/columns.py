@@ -66,7 +66,7 @@ class Cells:
     tables: Sequence[Table]
 
     def place(self, row: int) -> str:
-        return self.tables[np.searchsorted(self.ends, row, side="right")].place(self.lines[row])
+        return self.tables[int(np.searchsorted(self.ends, row, side="right"))].place(self.lines[row])
 
 
 class Survey:
@@ -85,7 +85,7 @@ class Survey:
         kinds, values = kinds_of(block.values), block.values.to_numpy(zero_copy_only=False)
         for column, codes in zip(self.columns.values(), block.codes.T, strict=True):
             counts = np.bincount(kinds[codes], minlength=len(Kind))
-            for kind in np.flatnonzero((counts > 0) & (column.counts[table] == 0)):
+            for kind in np.flatnonzero((counts > 0) & (column.counts[table] == 0)).tolist():
                 row = np.argmax(kinds[codes] == kind)
                 place = self.tables[table].place(block.lines[row])
                 column.examples[table, Kind(kind)] = f"{place}: '{column.name}' is {values[codes[row]]!r}"
@@ -111,7 +111,7 @@ class Survey:
                     f"{block.values[block.codes[row, at]].as_py()!r}, which is too large, or is no number "
                     f"with the file's decimal mark '{mark}'. Write all numbers alike."
                 )
-            for at in np.flatnonzero(~is_numeric):
+            for at in np.flatnonzero(~is_numeric).tolist():
                 rows[:, at] = _places(block, at, texts[names[at]])
             lines[start : start + len(rows)] = block.lines
             start += len(rows)

@@ -51,7 +51,7 @@ def deal(data: DataOptions, dataset: Dataset, seed: int) -> tuple[Hand, Hand, Ha
         owners = partition(how, labels, stream(seed, "partition"))
         return Hand.of(source, rows, owners, owners.max() + 1)
 
-    everything = np.arange(len(source))
+    everything = np.arange(len(source)) if source.users is None else np.argsort(source.users, kind="stable")
     # Overlapping windows are held out by user before they are dealt, or one client would train on
     # the text that another tests on.
     if source.users is not None and (natural or dataset.overlap):

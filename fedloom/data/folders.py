@@ -49,11 +49,15 @@ def built_once(folder: Path, build: Callable[[Path], object], is_whole: Callable
     return folder
 
 
+def is_full_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 @contextmanager
 def _full_disk_explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_full_disk(error):
             raise RunError(f"The disk that holds {folder} is full. Free some space.") from error
         raise

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedloom.data import limits
 from fedloom.numeric import Array
@@ -25,7 +25,7 @@ def read_pixels(path: Path, shape: tuple[int, ...]) -> Array:
             return pixels_of(picture, shape)
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Unreadable("damaged, or not a picture in a known format") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise Unreadable(str(error)) from None

@@ -5,6 +5,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -69,7 +70,7 @@ def _pictures(shape: tuple[int, ...], raw: Any) -> Array:
 
 
 def _text(encode: Callable[[str], Array], spec: Spec, raw: Any) -> Array:
-    rows = [encode(text)[-spec.input_shape[0] :] for text in ([raw] if isinstance(raw, str) else raw)]
+    rows = [encode(normalize("NFC", text))[-spec.input_shape[0] :] for text in ([raw] if isinstance(raw, str) else raw)]
     lengths = sorted({len(row) for row in rows})
     if len(lengths) != 1 or not lengths[0]:
         raise InputError(

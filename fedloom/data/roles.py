@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from fedloom.data.cells import NUMBERS, Kind, category_of, category_order, is_missing, kinds_of
+from fedloom.data.cells import NUMBERS, Kind, category_of, category_order, kinds_of
 from fedloom.data.columns import Cells, Column
 from fedloom.data.wording import count, some
 from fedloom.errors import InputError
@@ -68,9 +68,11 @@ def names_of(cells: Cells, places: Array, name: str, notes: list[str]) -> list[s
     """The values of a column that says who or what a row belongs to."""
     names = cells.texts[name]
     refuse_missing(cells, np.isin(places, [at for at, text in enumerate(names) if text in ("", "?")]), name)
-    # NA may be North America, and Null a surname.
-    if doubtful := [repr(text) for text in names if is_missing(text)]:
-        notes.append(f"In '{name}', {some(doubtful)} is taken as a name, not as a missing value.")
+    # NA may be North America, and Null a surname. A word among numbers may be a slip, or a guest.
+    kinds = kinds_of(pa.array(names))
+    odd = kinds != Kind.WHOLE if np.mean(kinds == Kind.WHOLE) > 0.5 else kinds == Kind.MISSING
+    if doubtful := [repr(names[at]) for at in np.flatnonzero(odd)]:
+        notes.append(f"In '{name}', these look out of place, but are taken as names: {some(doubtful)}.")
     return names
 
 

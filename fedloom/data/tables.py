@@ -94,7 +94,8 @@ class Table:
 
     def _data_records(self, separator: str) -> Iterator[_Record]:
         header, width = [key_of(name) for name in self.names], len(self.names)
-        totals, line = [], 0
+        totals: list[int] = []
+        line = 0
         with self.file.open_text() as text:
             lines = itertools.islice(_lines(text, self.file), self.first_line - 1, None)
             for line, cells in _records(lines, separator, self.first_line, self.file):
@@ -177,8 +178,9 @@ def _with_names(file: File, samples: dict[str, list[_Record]], names: list[str])
 
 def _is_title(cells: list[str], width: int) -> bool:
     filled = _without_empty_end(cells)
-    has_digit_first = any(cell.lstrip("-+.")[:1].isdigit() for cell in filled)
-    return filled[0].startswith("#") or (not has_digit_first and len(filled) <= max(1, width // 2 - 1))
+    if len(cells) != width and filled[0].startswith("#"):
+        return True
+    return len(filled) <= max(1, width // 2 - 1) and not any(cell.lstrip("-+.")[:1].isdigit() for cell in filled)
 
 
 def _likeliest(samples: dict[str, list[_Record]]) -> str:

@@ -53,6 +53,10 @@ def test_a_missing_cell_is_named(tmp_path, line, column):
     assert f"line 7: '{column}' is missing" in refusal(ratings(tmp_path, RATINGS + line))
 
 
+def test_a_slip_among_numbered_users_is_named(tmp_path):
+    assert "'#REF!'" in load(ratings(tmp_path, RATINGS + "#REF!::01::5::1")).notes[0]
+
+
 def test_real_movietweetings(real_data):
     shards = load({"type": "interactions", "path": real_data / "movietweetings_100k/ratings.dat"})
     assert (shards.clients, len(shards.train) + len(shards.test)) == (16_554, 100_000)

@@ -55,10 +55,12 @@ def test_clients_are_a_seeded_sample_and_every_test_row_is_kept(tmp_path):
 
 def test_key_order_spacing_and_encoding_do_not_matter(tmp_path):
     text = leaf_json(users([2, 1]), hierarchies=[["a"], {"b": 1}])
-    clean = load(leaf(tmp_path / "clean", {"a.json": text}))
+    clean = load(leaf(tmp_path / "clean", {"a.json": text}), partition={"clients": 2})
     resaved = json.dumps(json.loads(text), sort_keys=True, indent="\t").replace("\n", "\r\n")
     for encoding in "utf-8-sig", "utf-16":
-        assert content(load(leaf(tmp_path / encoding, {"a.json": resaved.encode(encoding)}))) == content(clean)
+        assert content(
+            load(leaf(tmp_path / encoding, {"a.json": resaved.encode(encoding)}), partition={"clients": 2})
+        ) == content(clean)
 
 
 def test_the_kind_is_told_from_the_content(tmp_path):

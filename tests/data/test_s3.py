@@ -2,10 +2,12 @@ import shutil
 
 import pytest
 
+import fedloom
 from fedloom.data import buckets, preparation
 from fedloom.data.shards import open_shards
 from fedloom.store import Store, filesystem
 from tests.data.helpers import content, load, refusal, write
+from tests.running import Cli, write_options
 from tests.s3 import s3  # noqa: F401
 
 FILES = {"a.csv": b"x,y\n1,0\n2,1\n3,0\n", "more/b.csv": b"x,y\n4,1\n5,0\n", "more/.DS_Store": b"\0"}
@@ -62,3 +64,16 @@ def test_a_wrong_key_bucket_or_secret_is_bad_input(bucket, monkeypatch):
         assert "AWS_SECRET_ACCESS_KEY" in refusal(table(f"{bucket}/sites"))
     finally:
         forget_clients()
+
+
+@pytest.mark.system
+def test_a_run_on_s3_gives_the_weights_of_a_run_on_disk(bucket, prefect_url, tmp_path):
+    def options(root):
+        return {"data": {"source": table(f"{root}/sites")}, "stop": {"rounds": 3}}
+
+    cli, store = Cli({"PREFECT_API_URL": prefect_url}), f"{bucket}/store"
+    ran = cli.json("run", write_options(tmp_path, options(bucket)), "--store", store, "--workers", 1)
+    assert ran["weights_sha256"] == fedloom.simulate(options(tmp_path)).weights_sha256
+    kept = filesystem(store).find(store)
+    assert any(key.endswith("train_x.npy") for key in kept)
+    assert any(ran["run_id"] in key and key.endswith(".safetensors") for key in kept)

@@ -117,6 +117,7 @@ def test_the_size_of_a_block_does_not_matter(tmp_path, monkeypatch):
         (b"PK\x03\x04", {}, "Save it as CSV"),
         (VARIANTS["Parquet"][:-20], {}, "truncated"),
         (BODY, {}, "data.source.column_names"),
+        ("#REF!,a,no\n1,a,yes\n2,a,no\n", {"column_names": ["x", "site", "ill"]}, "line 1: 'x' is '#REF!'"),
         (BODY, {"column_names": ["site", "x", "ill"]}, "has 3 names"),
         (CLEAN, {"input_columns": ["wieght"]}, "Did you mean 'weight'?"),
         (CLEAN, {"input_columns": ["age", "ILL"]}, "'ill' is named twice"),
@@ -174,8 +175,8 @@ def test_each_file_is_a_client_and_columns_are_matched_by_name(tmp_path):
 
 
 def test_a_label_only_in_the_test_file_is_refused(tmp_path):
-    test_path = write(tmp_path / "test.csv", CLEAN.replace("Zürich,yes", "Zürich,yes."))
-    assert "test.csv, line 3: the label 'yes.' is only in the test" in refusal(table(tmp_path, test_path=test_path))
+    test_path = write(tmp_path / "test.csv", CLEAN.replace("Zürich,yes", "Zürich,maybe"))
+    assert "test.csv, line 3: the label 'maybe' is only in the test" in refusal(table(tmp_path, test_path=test_path))
 
 
 def test_a_folder_of_train_and_test_is_not_two_clients(tmp_path):

@@ -41,6 +41,10 @@ def test_the_encoding_and_line_ends_do_not_matter(tmp_path, encoding):
     assert content(read(saved)) == content(read(write(tmp_path / "clean.txt", text)))
 
 
+def test_an_accent_is_one_character_however_it_was_written(tmp_path):
+    assert content(read(write(tmp_path / "a.txt", "cafe\u0301s"))) == content(read(write(tmp_path / "b.txt", "cafés")))
+
+
 def test_each_file_is_a_client_and_a_short_one_is_named(tmp_path):
     for name, text in {"ann.txt": "a" * 7, "bob.txt": "b", "cy.txt": "c" * 4}.items():
         write(tmp_path / name, text)

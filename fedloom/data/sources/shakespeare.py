@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from unicodedata import normalize
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -60,7 +61,7 @@ def _lines_by_speaker(text: str) -> tuple[dict[str, list[str]], int]:
     """Also how many lines come before any speaker. A paragraph without a name goes on with the last speech."""
     lines: dict[str, list[str]] = defaultdict(list)
     speaker = ""
-    for paragraph in re.split(r"\n\s*\n", text.strip()):
+    for paragraph in re.split(r"\n\s*\n", normalize("NFC", text).strip()):
         spoken = paragraph.strip().splitlines()
         if spoken and spoken[0].rstrip().endswith(":"):
             speaker = spoken.pop(0).rstrip(": \t")

@@ -42,11 +42,8 @@ def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
             notes.append(f"'{source.output_column}' is taken as a quantity. For classes, set data.source.task.")
     cells = survey.convert(inputs + others, numeric, source.decimal, np.float32)
 
-    x, output, end = (
-        cells.numbers[:, : len(inputs)],
-        cells.numbers[:, len(inputs)],
-        cells.ends[len(fetched.files) - 1],
-    )
+    x, output = cells.numbers[:, : len(inputs)], cells.numbers[:, len(inputs)]
+    end = cells.ends[len(fetched.files) - 1]  # of the training rows
     if regression:
         labels, y = [], roles.targets(cells, output, source.output_column)
     else:

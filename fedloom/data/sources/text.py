@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -76,9 +77,9 @@ def _pieces(file: File) -> Iterator[str]:
         while block := text.read(_BLOCK_CHARACTERS):
             words = _UP_TO_LAST_GAP.match(block)
             cut = words.end() if words else len(block)
-            yield rest + block[:cut]
+            yield normalize("NFC", rest + block[:cut])
             rest = block[cut:]
-        yield rest
+        yield normalize("NFC", rest)
 
 
 def _windows(files: tuple[File, ...], tokenizer: Tokenizer, length: int) -> tuple[Array, Array, Array]:
