@@ -42,7 +42,12 @@ class Diverged(RunError):
     pass
 
 
-@flow(name="experiment", flow_run_name="{options.name}", persist_result=False)
+def run_name() -> str:
+    """A run from the form keeps the name that was typed there."""
+    return str(flow_run.name if deployment.id else flow_run.parameters["options"].name)
+
+
+@flow(name="experiment", flow_run_name=run_name, persist_result=False)
 def experiment(
     options: Annotated[Experiment, Form()] = Experiment(),  # noqa: B008
     resume: SkipJsonSchema[str | None] = None,
@@ -52,7 +57,10 @@ def experiment(
         check_allowed(options.references())
         preflight(options)
     with current_site() as site:
-        summary = conduct(options, site, _earlier_attempt(options, site) if deployment.id else resume)
+        if deployment.id:
+            summary = conduct(options, site, _earlier_attempt(options, site), flow_run.name)
+        else:
+            summary = conduct(options, site, resume)
     raise_if_diverged(summary)
     return summary
 

@@ -17,7 +17,7 @@ from pydantic import Field
 from fedloom.errors import RunError
 from fedloom.flows.allowance import check_allowed
 from fedloom.flows.cells import Job, run_side_by_side
-from fedloom.flows.experiment import can_resume
+from fedloom.flows.experiment import can_resume, run_name
 from fedloom.flows.form import Form
 from fedloom.lease import Lease, LeaseHeld
 from fedloom.options.experiment import Experiment
@@ -64,7 +64,7 @@ class CellsFailed(RunError):
         self.outcome = outcome
 
 
-@flow(name="sweep", flow_run_name="{options.name}", persist_result=False)
+@flow(name="sweep", flow_run_name=run_name, persist_result=False)
 def sweep(options: Annotated[Comparison, Form()] = EXAMPLE) -> Outcome:
     """Run variants × grid × seeds of an experiment, and compare them. Cells that have run before are kept."""
     return _conduct(options, fresh_seeds=0)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
 from filelock import FileLock, Timeout
 
@@ -16,7 +17,7 @@ from fedloom.errors import InputError
 from fedloom.flows.serving import serving
 from fedloom.home import home
 from fedloom.store import Store
-from fedloom.tasks.addresses import DASK, MLFLOW, PREFECT, checked_address, up_file
+from fedloom.tasks.addresses import DASK, MLFLOW, PREFECT, checked_address, up_file, without_login
 from fedloom.tasks.embedded_prefect import embedded_prefect, prefect_home
 from fedloom.tasks.local_cluster import local_cluster
 from fedloom.tasks.mlflow_server import mlflow_server
@@ -29,6 +30,7 @@ _FLAGS = {PREFECT: "--prefect-port", MLFLOW: "--mlflow-port", DASK: "--dask-port
 class Up:
     addresses: dict[str, str]
     """By the names of their variables."""
+    prefect_pages: str
     deployments: dict[str, str]
     """Their ids, by their names."""
     children: list[Tethered]
@@ -64,17 +66,15 @@ def started(files: list[Path], ports: dict[str, int], workers: int | None, devic
         for server in servers.values():
             server.wait_until_ready()
 
-        env = addresses | {
-            "FEDLOOM_DEVICE": device,
-            "FEDLOOM_STORE": store.url,
-            "PREFECT_LOGGING_EXTRA_LOGGERS": "fedloom",
-        }
-        served = stack.enter_context(serving(files, env | (prefect_home() if PREFECT in free else {}), PREFECT in free))
+        pages = _prefect_pages(addresses[PREFECT])
+        env = {"FEDLOOM_DEVICE": device, "FEDLOOM_STORE": store.url, "PREFECT_UI_URL": pages, **addresses}
+        env |= {"PREFECT_LOGGING_EXTRA_LOGGERS": "fedloom", **(prefect_home() if PREFECT in free else {})}
+        served = stack.enter_context(serving(files, env, owns_server=PREFECT in free))
         deployments = served.deployments()
 
         Store(str(home())).write(up_file().name, json.dumps(addresses).encode())
         stack.callback(up_file().unlink, missing_ok=True)
-        yield Up(addresses, deployments, [*children, served.child])
+        yield Up(addresses, pages, deployments, [*children, served.child])
 
 
 @contextlib.contextmanager
@@ -87,6 +87,14 @@ def _alone() -> Iterator[None]:
     with lock:
         up_file().unlink(missing_ok=True)  # left by one that was killed
         yield
+
+
+def _prefect_pages(api_url: str) -> str:
+    """While Prefect has two UIs, a link without the new one's prefix opens the old."""
+    server = without_login(api_url).rstrip("/").removesuffix("/api")
+    with contextlib.suppress(httpx.HTTPError, ValueError):
+        server += httpx.get(f"{server}/ui-settings", trust_env=False).json().get("v2_base_url") or ""
+    return server.rstrip("/")
 
 
 def _free(port: int, flag: str) -> int:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import tempfile
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,13 +12,12 @@ import pyarrow.parquet
 
 from fedloom.engine.tables import clients_table
 from fedloom.options.files import to_yaml
+from fedloom.tasks.drawing import draw
 from fedloom.tasks.live_run import LiveRun
 from fedloom.tasks.run_page import link_to_mlflow, show_picture
 from fedloom.tasks.step import step
 
 _UPLOADS_TO_DRAW = 200_000
-# Matplotlib is not safe in threads, and a sweep's cells end side by side.
-_drawing = threading.Lock()
 
 
 def announce(live: LiveRun) -> None:
@@ -50,11 +48,12 @@ def report(live: LiveRun) -> str:
         history.to_csv(folder / "history.csv", index=False)
         clients_table(run.state, shards).to_csv(folder / "clients.csv", index=False)
         uploads = _write_uploads(live.checkpoints.parts("uploads"), folder / "uploads.parquet")
-        with _drawing:
-            _draw(live, history, uploads, folder)
+        pictures = live.site.executor.submit(draw, shards_url=shards.url, history=history, uploads=uploads).result()
+        for file, png in pictures.items():
+            (folder / file).write_bytes(png)
         live.tracker.attach(folder)
-        if (curve := folder / "learning_curve.png").exists():
-            show_picture(curve.read_bytes(), "Learning curve")
+    if curve := pictures.get("learning_curve.png"):
+        show_picture(curve, "Learning curve")
     live.tracker.tag({"weights.sha256": weights_sha256})
     return weights_sha256
 
@@ -70,20 +69,3 @@ def _write_uploads(parts: Iterable[pd.DataFrame], file: Path) -> pd.DataFrame:
             if len(beginning) < _UPLOADS_TO_DRAW:
                 beginning = pd.concat([beginning, part], ignore_index=True)
     return beginning
-
-
-def _draw(live: LiveRun, history: pd.DataFrame, uploads: pd.DataFrame, folder: Path) -> None:
-    from fedloom.pictures.curve import learning_curve
-    from fedloom.pictures.labels import label_distribution
-    from fedloom.pictures.staleness import staleness_histogram
-    from fedloom.pictures.timeline import timeline
-
-    figures = {
-        "label_distribution": label_distribution(live.run.shards),
-        "learning_curve": learning_curve(history),
-        "timeline": timeline(uploads),
-        "staleness": staleness_histogram(uploads),
-    }
-    for name, figure in figures.items():
-        if figure:
-            figure.savefig(folder / f"{name}.png")

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs as it runs, so that --help answers at once."""
 
+import errno
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -31,3 +32,9 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        from fedloom.store import DiskFull
+
+        sys.exit(f"Error: {DiskFull(error.filename or 'a temporary file')}")

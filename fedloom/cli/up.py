@@ -53,7 +53,7 @@ def up(
     console.print("Starting Prefect, MLflow and Dask…")
     ports = {PREFECT: prefect_port, MLFLOW: mlflow_port, DASK: dask_port}
     with contextlib.suppress(KeyboardInterrupt), started(files, ports, workers, device, Store.at(store)) as services:
-        prefect = without_login(services.addresses[PREFECT]).rstrip("/").removesuffix("/api")
+        prefect = services.prefect_pages
         lines = {
             "Prefect": prefect,
             "MLflow": without_login(services.addresses[MLFLOW]),

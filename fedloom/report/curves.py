@@ -34,11 +34,12 @@ def mean_curve(runs: list[Run], axis: str, metric: str) -> Curve | None:
     if not (series := [(x, y) for x, y in series if len(x)]):
         return None
     start, end = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
-    if start > end:
-        # Runs that were evaluated only at their ends share no stretch: the mean of the ends stands in.
-        shared, samples = np.array([np.mean([x[-1] for x, _ in series])]), np.array([y[-1:] for _, y in series])
-    else:
+    if start <= end:
         shared = np.unique(np.concatenate([x[(start <= x) & (x <= end)] for x, _ in series]))
         shared = shared[np.linspace(0, len(shared) - 1, min(len(shared), MOST_POINTS)).round().astype(int)]
         samples = np.array([np.interp(shared, x, y) for x, y in series])
+    else:
+        # They share no stretch, so the seeds' first evaluations are averaged, then their second, and so on.
+        count = min(len(x) for x, _ in series)
+        shared, samples = np.mean([x[:count] for x, _ in series], axis=0), np.array([y[:count] for _, y in series])
     return Curve(shared, samples.mean(axis=0), margin(samples) if len(series) > 1 else None)

@@ -25,7 +25,7 @@ MOST_CURVES = 12
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 _DASHES = ("solid", (0, (5, 1.5)), (0, (6, 1.5, 1, 1.5)), (0, (2.5, 1.2)))
 _GREY = "#666666"
-_LOG_FROM_RATIO = 8
+_LOG_FROM_RATIO = 4
 _UNDATED: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
 
 
@@ -68,6 +68,8 @@ def encode(figure: Figure, format: str) -> bytes:
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "fedloom"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(content, format=format, dpi=150, metadata=_UNDATED[format])
+    # Laying it out is half the work, and the next format can keep the result.
+    figure.set_layout_engine("none")
     return content.getvalue()
 
 
@@ -107,7 +109,7 @@ def _panel(panel: Axes, report: Report, rows: list[Row], axis: str) -> None:
         colour = _style(index)["color"]
         if curve and curve.margin is not None:
             low, high = ((curve.mean + sign * curve.margin) * up.factor for sign in (-1, 1))
-            panel.fill_between(curve.x * across.factor, low, high, color=colour, alpha=0.13, linewidth=0)
+            panel.fill_between(curve.x * across.factor, low, high, color=colour, alpha=0.1, linewidth=0)
         for run in row.runs:
             if run.status == "diverged" and len((known := points(run, axis, report.metric))[0]):
                 x, y = known[0] * across.factor, known[1] * up.factor

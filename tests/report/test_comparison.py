@@ -153,3 +153,8 @@ def test_a_band_is_scipys_interval_over_the_stretch_that_all_seeds_cover():
     low, high = stats.ttest_1samp([[0.4, 0.6], [0.1, 0.3]], 0).confidence_interval()
     assert curve.x.tolist() == [20, 30]
     np.testing.assert_allclose([curve.mean - curve.margin, curve.mean + curve.margin], [low, high])
+
+
+def test_seeds_that_share_no_stretch_are_averaged_evaluation_by_evaluation():
+    curve = mean_curve([run(0, [0.2, 0.4]), run(1, [0.4, 0.8], seconds=50)], "sim_time_s", "test_accuracy")
+    np.testing.assert_allclose([curve.x, curve.mean], [[30, 60], [0.3, 0.6]])

@@ -1,0 +1,33 @@
+"""A run's pictures. A worker draws them: in the driver, that second or two would hold up a sweep's other cells."""
+
+import io
+import threading
+
+import pandas as pd
+
+from fedloom.data.shards import open_shards
+
+# Matplotlib is not safe in threads, and a worker may have several.
+_alone = threading.Lock()
+
+
+def draw(shards_url: str, history: pd.DataFrame, uploads: pd.DataFrame) -> dict[str, bytes]:
+    """Each PNG by its file's name."""
+    from fedloom.pictures.curve import learning_curve
+    from fedloom.pictures.labels import label_distribution
+    from fedloom.pictures.staleness import staleness_histogram
+    from fedloom.pictures.timeline import timeline
+
+    pictures = {}
+    with _alone:
+        figures = {
+            "label_distribution": label_distribution(open_shards(shards_url)),
+            "learning_curve": learning_curve(history),
+            "timeline": timeline(uploads),
+            "staleness": staleness_histogram(uploads),
+        }
+        for name, figure in figures.items():
+            if figure:
+                figure.savefig(png := io.BytesIO(), format="png")
+                pictures[f"{name}.png"] = png.getvalue()
+    return pictures

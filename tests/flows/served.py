@@ -1,0 +1,96 @@
+"""A real `fedloom up`, and a real browser that can reach nothing else."""
+
+import contextlib
+import json
+import re
+import shutil
+import signal
+import time
+from dataclasses import dataclass
+from subprocess import Popen
+
+import httpx
+import pytest
+from mlflow import MlflowClient
+from playwright.sync_api import expect, sync_playwright
+
+from tests.running import Cli, wait_for
+
+PATIENCE_S = 240
+_OFFLINE = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    *(f"--disable-{what}" for what in ("gpu", "quic", "background-networking", "component-update", "sync")),
+]
+
+
+@dataclass(frozen=True)
+class Served:
+    cli: Cli
+    process: Popen
+    links: dict
+    """What it printed, by name."""
+    addresses: dict
+
+    @property
+    def mlflow(self):
+        return MlflowClient(self.addresses["MLFLOW_TRACKING_URI"])
+
+    def api(self, path, body=None):
+        url = f"{self.addresses['PREFECT_API_URL']}/{path}"
+        response = httpx.request("GET" if body is None else "POST", url, json=body, timeout=60, trust_env=False)
+        assert response.is_success, response.text
+        return response.json() if response.content else None
+
+    def deployment(self, name):
+        return self.links[name].split("/")[-2]
+
+    def submit(self, name, options):
+        return self.api(f"deployments/{self.deployment(name)}/create_flow_run", {"parameters": {"options": options}})[
+            "id"
+        ]
+
+    def ending(self, flow_run):
+        def ended():
+            state = self.api(f"flow_runs/{flow_run}")["state"]
+            return state if state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") else None
+
+        return eventually(ended)
+
+    def runs(self, experiment):
+        found = self.mlflow.get_experiment_by_name(experiment)
+        return {run.info.run_name: run for run in self.mlflow.search_runs([found.experiment_id])} if found else {}
+
+
+def eventually(condition):
+    """Asking seldom, since the servers share the cores with what is awaited."""
+    return wait_for(lambda: condition() or time.sleep(0.5), PATIENCE_S)
+
+
+@contextlib.contextmanager
+def serving(folder, *arguments):
+    cli = Cli({"FEDLOOM_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "home/prefect")})
+    ports = [f"--{service}-port=0" for service in ("prefect", "mlflow", "dask")]
+    with cli.start("up", "--workers=2", *ports, *arguments, cwd=folder) as process:
+        try:
+            printed = ""
+            while "Ready" not in printed:
+                line = process.stdout.readline()
+                assert line, process.stderr.read()
+                printed += line
+            addresses = json.loads((folder / "home/up.json").read_text())
+            yield Served(cli, process, dict(re.findall(r"(\w+) +(http\S+)", printed)), addresses)
+        finally:
+            process.send_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def browser_page():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on the PATH")
+    expect.set_options(timeout=PATIENCE_S * 1000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
+        page = browser.new_page(viewport={"width": 1440, "height": 1000})
+        page.set_default_timeout(PATIENCE_S * 1000)
+        yield page
+        browser.close()

@@ -1,0 +1,108 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from prefect import get_client
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
+from typer.testing import CliRunner
+
+import fedloom
+from fedloom.cli import app
+from fedloom.errors import InputError
+from fedloom.flows.sweep import CellsFailed, sweep
+from fedloom.options.sweep import Sweep, load_sweep
+from fedloom.report.tables import results
+from fedloom.sweep.plan import plan_of
+from tests.running import write_options
+from tests.tiny import SIZES, experiment
+
+NAME = "Bo's <study> {1}/2"
+BASE = experiment({"train.batch_size": 4}).model_dump(mode="json")
+VARIANTS = {
+    "steady": {"model": {"type": "python", "factory": "tests.tiny:normalized"}, "train.batch_size": "full"},
+    "wild": {"data.source.args.broken": list(range(len(SIZES)))},
+    "flaky": {"train.loss": "own_code:loss"},
+}
+
+
+@pytest.fixture(scope="module")
+def study(site, tmp_path_factory):
+    """Its options, and what came of running it while one variant fails, and then again."""
+    folder = tmp_path_factory.mktemp("study")
+    shutil.copy(Path(__file__).with_name("own_code.py"), folder)
+    written = {"name": NAME, "base": BASE, "variants": VARIANTS, "baseline": "steady", "target": {"value": 0.5}}
+    file = write_options(folder, written)
+    (folder / "fail").touch()
+    with pytest.raises(CellsFailed, match="flaky seed=0 failed") as failure:
+        sweep(load_sweep(file))
+    (folder / "fail").unlink()
+    twin = load_sweep(file, {"variants.twin": VARIANTS["steady"]})
+    return twin, failure.value.outcome, sweep(twin)
+
+
+def runs_of(mlflow, name):
+    runs = mlflow.search_runs([mlflow.get_experiment_by_name(name).experiment_id])
+    return {run.info.run_name: run for run in runs}
+
+
+def test_a_cell_that_fails_or_diverges_is_recorded_and_the_rest_go_on(study):
+    _, first, _ = study
+    assert [run.status for run in first.runs] == ["finished", "diverged", "failed"]
+    assert "the licence server is down" in first.runs[2].reason
+    assert [line[1] for line in results(first.report).lines] == ["1", "0 (1 diverged)", "0 (1 failed)"]
+
+
+def test_a_second_sweep_runs_only_what_is_missing(study):
+    _, first, second = study
+    assert second.runs[:2] == first.runs[:2]
+    assert [run.run_id for run in second.runs] == [run.run_id for run in first.runs]
+    assert second.runs[2].status == "finished"
+    steady, _, _, twin = second.report.rows
+    assert twin.runs[0].id == steady.runs[0].id
+
+
+def test_a_cell_has_the_weights_that_it_has_alone(study):
+    options, _, second = study
+    alone = [fedloom.simulate(setting.experiment).weights_sha256 for setting in plan_of(options).settings[:3]]
+    assert [run.weights_sha256 for run in second.runs] == alone
+
+
+def test_runs_are_flat_tagged_and_named_by_what_differs(study, mlflow):
+    runs = runs_of(mlflow, NAME)
+    assert set(runs) == {"steady seed=0", "wild seed=0", "flaky seed=0", "report"}
+    tags = runs["flaky seed=0"].data.tags
+    assert (tags["fedloom.sweep"], tags["fedloom.variant"]) == (NAME, "flaky")
+    assert "mlflow.parentRunId" not in tags
+    assert {"round", "sim_time_s", "bytes_up", "client_epochs"} <= set(runs["flaky seed=0"].data.metrics)
+
+
+def test_the_report_is_attached_in_mlflow_and_in_prefect(study, mlflow):
+    attached = {each.path for each in mlflow.list_artifacts(runs_of(mlflow, NAME)["report"].info.run_id)}
+    assert {"report.html", "table.csv", "table.tex", "curves.pdf"} <= attached
+    with get_client(sync_client=True) as prefect:
+        first, _ = prefect.read_flow_runs(flow_run_filter=FlowRunFilter(name={"any_": [NAME]}))
+        shown = prefect.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [first.id]}))
+    by_title = {artifact.description: artifact.data for artifact in shown}
+    assert "0 (1 diverged)" in by_title["Results"]
+    assert by_title["Curves"].startswith("data:image/png")
+    assert by_title["3 of 3 cells"] == 100
+
+
+def test_the_report_command_makes_the_same_files_again(study, tmp_path):
+    done = CliRunner().invoke(app, ["report", NAME, "--out", str(tmp_path)])
+    assert "0 (1 diverged)" in done.stdout
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == study[2].files
+    assert f"Did you mean '{NAME}'?" in str(CliRunner().invoke(app, ["report", NAME[1:]]).exception)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"variants": {"fine": {}, "crowd": {"strategy": {"type": "FedBuff", "concurrency": 7}}}}, "In 'crowd seed=0'"),
+        ({"target": {"metric": "test_acuracy", "value": 1}}, "target.metric: .* Did you mean 'test_accuracy'"),
+    ],
+)
+def test_no_cell_starts_unless_all_fit_their_data(site, mlflow, options, message):
+    with pytest.raises(InputError, match=message):
+        sweep(Sweep(name="unfit", base=BASE, **options))
+    assert runs_of(mlflow, "unfit") == {}

@@ -1,0 +1,218 @@
+"""A day with `fedloom up`, in order. Screenshots are left in pytest's temporary folder."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from distributed import Client
+from playwright.sync_api import expect
+
+import fedloom
+from fedloom.options.loading import load_experiment
+from fedloom.options.sweep import load_sweep
+from fedloom.sweep.cells import cells_of
+from fedloom.sweep.plan import plan_of
+from tests.flows.served import browser_page, eventually, serving
+from tests.running import write_options
+
+pytestmark = pytest.mark.system
+
+SMALL = {
+    "data": {"source": {"type": "leaf_synthetic", "users": 20}},
+    "train": {"batch_size": "full"},
+    "stop": {"rounds": 3},
+}
+DAWDLING = {"train.loss": "own_code:loss", "stop.rounds": 400, "evaluation.every": 2}
+MINUTELY = {
+    "base": SMALL,
+    "schedule": {"cron": "* * * * *", "timezone": "Asia/Kathmandu", "fresh_seeds": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("up")
+    shutil.copy(Path(__file__).with_name("own_code.py"), folder)
+    write_options(folder, MINUTELY, "minutely.yaml")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def up(folder):
+    with serving(folder, "minutely.yaml", "--allow", "own_code") as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browser_page() as page:
+        yield page
+
+
+def steps(up, run):
+    return sorted(point.step for point in up.mlflow.get_metric_history(run.info.run_id, "test_accuracy"))
+
+
+def rounds(run):
+    return run.data.metrics.get("round", 0) if run else 0
+
+
+def logs(up, flow_run):
+    return " ".join(log["message"] for log in up.api("logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run]}}}))
+
+
+def act_on(up, page, flow_run, action, confirmation):
+    page.goto(f"{up.links['Prefect']}/runs/flow-run/{flow_run}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=action).click()
+    with page.expect_response("**/set_state"):
+        page.get_by_role("alertdialog").get_by_role("button", name=confirmation).click()
+    page.goto("about:blank")
+
+
+def test_a_run_from_the_form_reaches_mlflow(up, page, folder):
+    page.goto(up.links["experiment"])
+    strategies = page.get_by_role("tablist").filter(has=page.get_by_role("tab", name="FedAvg", exact=True))
+    expect(strategies.get_by_role("tab", selected=True)).to_have_text("FedAvg")
+    for tab in strategies.get_by_role("tab").all():
+        tab.click()
+        expect(strategies.locator("..").get_by_role("button", name="Select Type").last).to_have_text(tab.inner_text())
+        expect(tab).to_have_attribute("aria-selected", "true")
+    strategies.get_by_role("tab", name="FedBuff").click()
+    page.get_by_label("Buffer size").fill("2")
+    page.get_by_label("Users").fill("30")
+    page.get_by_label("Run Name").fill("my first run")
+    page.screenshot(path=folder / "form.png")
+    with page.expect_response("**/create_flow_run") as submitted:
+        page.get_by_role("button", name="Submit").click()
+    assert submitted.value.ok, submitted.value.text()
+
+    flow_run = submitted.value.json()["id"]
+    page.goto("about:blank")
+    assert up.ending(flow_run)["type"] == "COMPLETED"
+    page.goto(f"{up.links['Prefect']}/runs/flow-run/{flow_run}")
+    expect(page.get_by_text("Completed").first).to_be_visible()
+    page.get_by_role("tab", name="Artifacts").click()
+    expect(page.get_by_text("Round 100,")).to_be_visible()
+    expect(page.get_by_text("Learning curve")).to_be_visible()
+    page.screenshot(path=folder / "run.png", full_page=True)
+
+    run = up.runs("fedloom")["my first run"]
+    chosen = [run.data.params[name] for name in ("strategy.type", "strategy.buffer_size", "data.source.users")]
+    assert (run.info.status, chosen) == ("FINISHED", ["FedBuff", "2", "30"])
+    page.goto(page.get_by_role("link", name="Open this run in MLflow").get_attribute("href"))
+    expect(page.get_by_text(run.info.run_id).first).to_be_visible()
+    page.goto("about:blank")
+
+
+def test_a_schedule_fires_a_sweep_and_each_firing_adds_a_seed(up):
+    minutely = up.deployment("minutely")
+
+    def fired():
+        ours = {"deployment_id": {"any_": [minutely]}, "state": {"type": {"any_": ["COMPLETED", "FAILED"]}}}
+        return [run for run in up.api("flow_runs/filter", {"flow_runs": ours}) if run["auto_scheduled"]]
+
+    assert eventually(fired)[0]["state_type"] == "COMPLETED"
+    eventually(lambda: len(fired()) > 1)
+    up.api(f"deployments/{minutely}/pause_deployment", {})
+    runs = up.runs("minutely")
+    assert [runs[f"base seed={seed}"].info.status for seed in range(3)] == ["FINISHED"] * 3
+
+
+def test_the_ui_loads_only_the_modules_that_the_operator_allowed(up, folder):
+    (folder / "other.py").write_text("open('imported', 'w')\ndef loss(outputs, targets): ...")
+    flow_runs = [
+        up.submit("experiment", {"train": {"loss": "other:loss"}}),
+        up.submit("sweep", {"grid": {"train.loss": ["own_code:loss", "other:loss"]}}),
+    ]
+    for flow_run in flow_runs:
+        assert "other.py:loss is not among the code that deployments may load" in up.ending(flow_run)["message"]
+    assert not (folder / "imported").exists()
+
+
+def test_cancelling_stops_the_work_and_retrying_resumes_it(up, page, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    options = load_experiment(SMALL, DAWDLING | {"name": "long"})
+    unbroken = fedloom.simulate(options)
+    (folder / "dawdle").touch()
+    flow_run = up.submit("experiment", options.model_dump(mode="json"))
+
+    def tracked():
+        (run,) = up.runs("long").values() or [None]
+        return run
+
+    eventually(lambda: rounds(tracked()) > 2)
+    act_on(up, page, flow_run, "Cancel", "Cancel Flow Run")
+    assert up.ending(flow_run)["type"] == "CANCELLED"
+    assert (tracked().info.status, tracked().data.tags["fedloom.status"]) == ("KILLED", "interrupted")
+    with Client(up.addresses["DASK_SCHEDULER_ADDRESS"], set_as_default=False) as dask:
+        eventually(lambda: not any(dask.processing().values()) and not any(dask.has_what().values()))
+
+    (folder / "dawdle").unlink()
+    act_on(up, page, flow_run, "Retry", "Retry")
+    assert up.ending(flow_run)["type"] == "COMPLETED"
+    assert tracked().data.tags["weights.sha256"] == unbroken.weights_sha256
+    assert steps(up, tracked()) == unbroken.history["round"].tolist()
+    assert eventually(lambda: logs(up, flow_run).count("from round") == 2)
+    assert logs(up, flow_run).count("from round 0") == 1
+
+
+def test_a_killed_sweep_ends_as_an_unbroken_one_and_repeats_no_cell(up, page, folder):
+    variants = {"quick": {"strategy": "FedAsync", "stop.rounds": 30}, "slow": DAWDLING | {"stop.rounds": 100}}
+    written = {"base": SMALL, "variants": variants, "seeds": 2, "baseline": "quick", "target": {"value": 0.4}}
+    file = write_options(folder, written, "killed.yaml")
+    unbroken = [fedloom.simulate(cell.experiment) for cell in cells_of(plan_of(load_sweep(file)).settings, [0, 1])]
+
+    def halfway():
+        runs = up.runs("killed")
+        finished = [name for name, run in runs.items() if run.info.status == "FINISHED" and name != "report"]
+        return runs if finished and rounds(runs.get("slow seed=0")) > 2 else None
+
+    (folder / "dawdle").touch()
+    with up.cli.start("sweep", file) as process:
+        try:
+            eventually(halfway)
+        finally:
+            process.kill()
+    before = up.runs("killed")
+    assert before["slow seed=0"].info.status == "RUNNING"
+    (folder / "dawdle").unlink()
+
+    # Started twice at once, as two firings may be.
+    processes = [up.cli.start("sweep", file, "--json", "--out", folder / f"report{each}") for each in range(2)]
+    (first, first_log), (second, second_log) = (process.communicate() for process in processes)
+    assert [process.returncode for process in processes] == [0, 0], first_log + second_log
+    assert first == second
+    assert "4 cells, of which 4 ran before" in first_log + second_log
+    assert [run["weights_sha256"] for run in json.loads(first)["runs"]] == [each.weights_sha256 for each in unbroken]
+
+    after = up.runs("killed")
+    assert len(up.mlflow.search_runs([after["report"].info.experiment_id])) == 5
+    assert after["slow seed=0"].info.run_id == before["slow seed=0"].info.run_id
+    assert steps(up, after["slow seed=0"]) == unbroken[1].history["round"].tolist()
+    assert after["quick seed=0"].info.end_time == before["quick seed=0"].info.end_time
+
+    page.goto((folder / "report0/report.html").as_uri())
+    assert page.get_by_role("img").evaluate("picture => picture.naturalWidth") > 0
+    page.screenshot(path=folder / "report.png", full_page=True)
+
+
+def test_ctrl_c_stops_everything_and_a_second_start_makes_no_duplicates(up, folder):
+    assert "already running" in up.cli("up").stderr
+    processes = psutil.Process(up.process.pid).children(recursive=True)
+    up.process.send_signal(signal.SIGINT)
+    assert up.process.wait() == 0
+    assert "Traceback" not in up.process.stderr.read()
+    eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes))
+
+    with serving(folder, "minutely.yaml") as again:
+        served = {each["name"]: each for each in again.api("deployments/filter", {})}
+        assert again.api("deployments/count", {}) == 3
+        assert {name: each["id"] for name, each in served.items()} == {name: up.deployment(name) for name in served}
+        assert [(each["schedule"]["timezone"], each["active"]) for each in served["minutely"]["schedules"]] == [
+            ("Asia/Kathmandu", True)
+        ]
+        assert not served["minutely"]["paused"]
