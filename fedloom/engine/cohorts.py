@@ -21,6 +21,7 @@ from fedloom.engine.workshop import Workshop
 
 # Weights × examples. Above this, a second worker saves more than the trip to it costs.
 _WORTH_SPLITTING = 10**8
+_SMALL_COHORT = 16
 
 
 class Cohorts:
@@ -51,11 +52,14 @@ class Cohorts:
         return self._summed.pop(task.client)
 
     def plan(self, tasks: list[Task]) -> list[Cohort]:
-        """Clients of like size go together, so that few wait for the largest."""
+        """A small cohort's time follows its examples, so unequal clients are dealt out evenly.
+
+        A large one's follows its largest client, so there clients of like size go together.
+        """
         workshop = self._workshop
         examples, colludes = workshop.shards.train.sizes, workshop.pipeline.colludes
         by_size = sorted(tasks, key=lambda task: -examples[task.client])
-        colluding = tuple(task for task in by_size if colludes(task.client))
+        colluding = [task for task in by_size if colludes(task.client)]
         others = [task for task in by_size if not colludes(task.client)]
 
         chosen_size = workshop.options.train.cohort_size
@@ -63,12 +67,12 @@ class Cohorts:
         if count == 1 and not chosen_size and workshop.problem.device.type == "cpu":
             work = workshop.problem.layout.size * sum(int(examples[task.client]) for task in others)
             count = 2 if work * workshop.options.train.epochs > _WORTH_SPLITTING else 1
-        cuts = np.linspace(0, len(others), count + 1).astype(int)
-        groups = [
-            colluding,
-            *(tuple(others[start:stop]) for start, stop in itertools.pairwise(cuts)),
-        ]
-        return [Cohort(group) for group in groups if group]
+        if len(others) <= count * _SMALL_COHORT and len({examples[task.client] for task in others}) > 1:
+            groups = [others[first::count] for first in range(count)]
+        else:
+            cuts = np.linspace(0, len(others), count + 1).astype(int)
+            groups = [others[start:stop] for start, stop in itertools.pairwise(cuts)]
+        return [Cohort(tuple(group)) for group in (colluding, *groups) if group]
 
     def _start(self, cohorts: list[Cohort], aggregator: Aggregator[Any] | None) -> list[Handle[Results]]:
         start = self._executor.ask if len(cohorts) <= FAN_IN else self._executor.submit
