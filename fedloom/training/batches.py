@@ -76,5 +76,5 @@ def blocks(problem: Problem, jobs: Sequence[Job], x: Tensor, rows_per_client: in
 
 
 def _take(table: Tensor, rows: Tensor) -> Tensor:
-    """`table[rows]`, which copies element by element and is many times slower."""
-    return table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    """The same as `table[rows]`, but it copies whole rows at once."""
+    return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])

@@ -38,7 +38,7 @@ class DenseTrainer(StackedTrainer):
 
     def __init__(self, problem: Problem, layers: list[nn.Linear]) -> None:
         super().__init__(problem)
-        names = {parameter: name for name, parameter in problem.module.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in problem.module.named_parameters()}
         self.names = [(names[layer.weight], names.get(layer.bias)) for layer in layers]
         self.outputs = layers[-1].out_features
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedloom.numeric import Array
 from fedloom.randomness import stream
 from fedloom.training.isolation import isolated
 from fedloom.training.protocol import Problem
@@ -64,6 +65,7 @@ def _made_up(problem: Problem) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         if spec.vocabulary is None
         else random.integers(spec.vocabulary, size=shape)
     )
+    y: Array
     if spec.task == "regression":
         y = random.random((_CLIENTS, _ROWS, spec.outputs))
     else:

@@ -83,10 +83,10 @@ def test_batches_are_poisson():
 
 
 def test_every_step_has_fresh_noise_of_deviation_z_r_even_an_empty_one():
-    case = private(lambda: nn.Linear(2000, 3), Spec((2000,), 3, "classification"), batch_size=2, epochs=2)
+    case = private(lambda: nn.Linear(2000, 3), Spec((2000,), 3, "classification"), batch_size=1)
     job = job_of(case, 16, multiplier=300.0)
     assert any(not len(rows) for rows in case.trainer.batches(job))
-    deviation = job.learning_rate * 300 * RADIUS / 2 * 16**0.5
+    deviation = job.learning_rate * 300 * RADIUS * 16**0.5
     assert case.train([job])[0].delta.std() == pytest.approx(deviation, rel=0.03)
 
 
