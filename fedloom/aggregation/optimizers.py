@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.aggregation.rules import is_lazy, step_rows, stepped
+from fedloom.aggregation.rules import Moments, is_lazy, stepped
 from fedloom.errors import InputError, suggestion
 from fedloom.numeric import Array
 from fedloom.options.server import Ftrl, Rule, ServerOptions
@@ -60,19 +60,26 @@ class ServerOptimizer:
         for stretch in self._stretches:
             old, delta = weights[stretch.span], change[stretch.span]
             moments = state.setdefault(f"from {stretch.span.start}", {})
-            if not stretch.table:
+            if table := stretch.table:
+                old, delta, named = old.reshape(table.shape), delta.reshape(table.shape), self._tables[table.name]()
+                parts.append(_stepped_by_row(stretch.rule, old, delta, named, moments, step).ravel())
+            else:
                 parts.append(stepped(stretch.rule, old, delta, moments, step))
-                continue
-            table, delta = old.reshape(stretch.table.shape).copy(), delta.reshape(stretch.table.shape)
-            # Noise or weight decay changes rows that no data names. A change is never dropped.
-            rows = np.union1d(self._tables[stretch.table.name](), np.flatnonzero(delta.any(1)))
-            step_rows(stretch.rule, table, rows, delta[rows], moments, step)
-            parts.append(table.ravel())
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def metrics(self, weights: Array) -> dict[str, float]:
         sparse = [weights[stretch.span] for stretch in self._stretches if isinstance(stretch.rule, Ftrl)]
         return {"ftrl_zero_share": float((np.concatenate(sparse) == 0).mean())} if sparse else {}
+
+
+def _stepped_by_row(rule: Rule, table: Array, change: Array, named: Array, moments: Moments, step: int) -> Array:
+    # Noise or weight decay changes rows that no data names. A change is never dropped.
+    rows = np.union1d(named, np.flatnonzero(change.any(1)))
+    table, of_rows = table.copy(), {name: moment[rows] for name, moment in moments.items()}
+    table[rows] = stepped(rule, table[rows], change[rows], of_rows, step)
+    for name, values in of_rows.items():
+        moments.setdefault(name, np.zeros(table.shape, table.dtype))[rows] = values
+    return table
 
 
 def _stretches(layout: Layout, rules: Mapping[str, Rule], tables: Collection[str]) -> list[_Stretch]:

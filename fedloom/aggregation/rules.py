@@ -33,21 +33,6 @@ def stepped(rule: Rule, weights: Array, change: Array, moments: Moments, step: i
     return np.asarray(weights + (direction if rule.learning_rate == 1 else rule.learning_rate * direction))
 
 
-def step_rows(rule: Rule, table: Array, rows: Array, change: Array, moments: Moments, step: int) -> None:
-    """Step these rows of a table and of its moments in place, at a cost that does not follow the table's size."""
-    of_rows = {name: moment[rows] for name, moment in moments.items()}
-    table[rows] = stepped(rule, table[rows], change, of_rows, step)
-    write_rows(moments, table, rows, of_rows)
-
-
-def write_rows(moments: Moments, table: Array, rows: Array, values: Moments) -> None:
-    for name, value in values.items():
-        if name not in moments:
-            # Unlike zeros_like, this takes no memory until it is written to.
-            moments[name] = np.zeros(table.shape, table.dtype)
-        moments[name][rows] = value
-
-
 def _momentum(rule: options.ServerMomentum, change: Array, moments: Moments) -> Array:
     velocity = moments["velocity"] = rule.momentum * moments.get("velocity", 0.0) + change
     return change + rule.momentum * velocity if rule.nesterov else velocity

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from fedloom.engine.executor import Executor, Handle, Host
 from fedloom.numeric import Array
+from fedloom.parameter_server.held_rows import NUMBERS_AT_ONCE
 from fedloom.parameter_server.plan import Spread
-from fedloom.parameter_server.shard import NUMBERS_AT_ONCE, Shard, damaged
+from fedloom.parameter_server.shard import Shard, damaged
 from fedloom.store import Store
 
 T = TypeVar("T")

@@ -11,15 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from fedloom.aggregation.rules import Moments, is_lazy, step_rows, write_rows
+from fedloom.aggregation.rules import Moments
 from fedloom.errors import InputError
 from fedloom.numeric import Array
-from fedloom.options.server import Ftrl
+from fedloom.parameter_server.held_rows import NUMBERS_AT_ONCE, HeldRows
 from fedloom.parameter_server.plan import Spread
 from fedloom.store import Store
-
-NUMBERS_AT_ONCE = 2**22
-"""Bounds what a step, a file or a pull holds beside the table itself."""
 
 
 class Deltas(NamedTuple):
@@ -56,7 +53,7 @@ class Shard:
     def __init__(self, index: int, plan: Sequence[Spread]) -> None:
         """It holds nothing, and so is cheap to send, until `initialize`."""
         self._index, self._plan = index, plan
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, HeldRows] = {}
         self._round = 0
         self._pushed: set[int] = set()
         self._pending: list[Mapping[str, Deltas]] = []
@@ -64,7 +61,7 @@ class Shard:
 
     def initialize(self) -> None:
         """Tables start from their recipes, and dense tensors at zero."""
-        self._held = {each.name: _Held(each, rows) for each in self._plan if (rows := each.range_of(self._index))}
+        self._held = {each.name: HeldRows(each, rows) for each in self._plan if (rows := each.range_of(self._index))}
 
     def assign(self, name: str, start: int, rows: Array) -> None:
         held = self._held[name]
@@ -94,7 +91,8 @@ class Shard:
         clients, weights = (np.array(column) for column in zip(*sorted(accepted.items()), strict=True))
         is_finite, received = True, 0
         for name, held in self._held.items():
-            sent = Deltas.joined([held.no_deltas, *(push[name] for push in self._pending if name in push)])
+            nothing = Deltas(clients[:0], clients[:0], held.weights[:0])
+            sent = Deltas.joined([nothing, *(push[name] for push in self._pending if name in push)])
             sent = sent.take(np.isin(sent.clients, clients))
             sent = sent.take(np.argsort(sent.clients, kind="stable"))
             ids, places = np.unique(sent.ids, return_inverse=True)
@@ -145,8 +143,8 @@ class Shard:
                 if f"{name}/ids" in arrays or sum(each.size for each in arrays.values()) > NUMBERS_AT_ONCE:
                     yield arrays
                     arrays = {}
-                kept = {kind: each[rows] for kind, each in {"weights": held.weights, **held.moments}.items()}
-                arrays |= {f"{name}/{kind}": each for kind, each in {"ids": rows + held.start, **kept}.items()}
+                kept = {"ids": rows + held.start, "weights": held.weights[rows], **held.moments_of(rows)}
+                arrays |= {f"{name}/{kind}": each for kind, each in kept.items()}
         if arrays:
             yield arrays
 
@@ -155,50 +153,3 @@ def damaged(folder: Store, file: str) -> InputError:
     return InputError(
         f"{folder.url}/{file} is missing or damaged. Remove that folder to resume from the checkpoint before it."
     )
-
-
-class _Held:
-    """A range of one parameter's rows. Its methods count rows from the start of the range."""
-
-    def __init__(self, spread: Spread, rows: range) -> None:
-        self.spread, self.start = spread, rows.start
-        self.weights = np.zeros((len(rows), spread.width), np.float32)
-        if spread.recipe:
-            spread.recipe.fill(self.weights, rows.start)
-        self.moments: Moments = {}
-        self.is_live = np.zeros(len(rows), bool)
-        """Whether a row was ever written. Any other has zero moments, so no rule would move it."""
-        self.zeros = self._zeros_in(self.weights)
-        self.no_deltas = Deltas(np.empty(0, np.int64), np.empty(0, np.int64), self.weights[:0])
-
-    def write(self, rows: Array, weights: Array, moments: Moments) -> None:
-        self.zeros += self._zeros_in(weights) - self._zeros_in(self.weights[rows])
-        self.weights[rows], self.is_live[rows] = weights, True
-        write_rows(self.moments, self.weights, rows, moments)
-
-    def step(self, sent: Array, change: Array, step: int) -> bool:
-        """Returns whether the weights stayed finite."""
-        self.is_live[sent] = True
-        if is_lazy(self.spread.rule):
-            return self._step(sent, change, step)
-        is_finite = True
-        for rows in self.live_rows():
-            among = slice(*np.searchsorted(sent, [rows[0], rows[-1] + 1]))
-            padded = np.zeros((len(rows), self.spread.width), np.float32)
-            padded[np.searchsorted(rows, sent[among])] = change[among]
-            is_finite &= self._step(rows, padded, step)
-        return is_finite
-
-    def live_rows(self) -> Iterator[Array]:
-        rows, height = np.flatnonzero(self.is_live), max(NUMBERS_AT_ONCE // self.spread.width, 1)
-        return (rows[top : top + height] for top in range(0, len(rows), height))
-
-    def _step(self, rows: Array, change: Array, step: int) -> bool:
-        self.zeros -= self._zeros_in(self.weights[rows])
-        step_rows(self.spread.rule, self.weights, rows, change, self.moments, step)
-        stepped = self.weights[rows]
-        self.zeros += self._zeros_in(stepped)
-        return bool(np.isfinite(stepped).all())
-
-    def _zeros_in(self, weights: Array) -> int:
-        return weights.size - int(np.count_nonzero(weights)) if isinstance(self.spread.rule, Ftrl) else 0

@@ -4,7 +4,7 @@ from torch import nn
 
 from fedloom.errors import InputError
 from fedloom.options.server import Ftrl, LazyAdam, ServerAdam, ServerSgd
-from fedloom.parameter_server import shard as shard_module
+from fedloom.parameter_server import held_rows
 from fedloom.parameter_server.plan import spread
 from fedloom.parameter_server.recipes import Recipe
 from fedloom.parameter_server.shard import Deltas, Push, Shard
@@ -106,7 +106,7 @@ def test_a_commit_reports_zeros_and_overflow():
 
 
 def test_a_checkpoint_holds_only_the_rows_that_changed_and_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_module, "NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr(held_rows, "NUMBERS_AT_ONCE", 1)
     shard, restored, folder = upper_half(ServerAdam()), upper_half(ServerAdam()), Store(str(tmp_path))
     shard.push(push(1, 0, row4=1, row7=-2))
     shard.commit(1, {0: 1.0}, 1.0, step=1)
