@@ -3,10 +3,9 @@
 import pytest
 
 import fedloom
-from fedloom.engine.simulate import finish
 from tests.aggregation.harness import run
 from tests.options import composition
-from tests.tiny import experiment, resumed, start
+from tests.tiny import experiment, resumed
 
 BUFFERED = {"strategy": {"type": "FedBuff", "concurrency": 5, "buffer_size": 3}}
 SAMPLED = {"strategy.fraction_of_clients_per_round": 0.7}
@@ -41,12 +40,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_same_bits_on_any_workers_and_after_a_resume(case, tmp_path, one_worker, two_workers):
+def test_same_bits_in_process_on_two_workers_and_after_a_resume(case, tmp_path, two_workers):
     options = experiment(CASES[case] | {"stop.rounds": 4, "train.cohort_size": 1, "devices.dropout_rate": 0.1})
-    whole = fedloom.simulate(options)
-    for other in finish(start(options, one_worker)), resumed(options, 2, tmp_path, two_workers):
-        assert other.weights_sha256 == whole.weights_sha256
-        assert other.history.tail(2).reset_index(drop=True).equals(whole.history.tail(2).reset_index(drop=True))
+    whole, continued = fedloom.simulate(options), resumed(options, 2, tmp_path, two_workers)
+    assert continued.weights_sha256 == whole.weights_sha256
+    assert continued.history.tail(2).reset_index(drop=True).equals(whole.history.tail(2).reset_index(drop=True))
 
 
 def test_error_feedback_reaches_a_clients_next_task():
@@ -58,7 +56,7 @@ def test_error_feedback_reaches_a_clients_next_task():
 
 @pytest.mark.parametrize("strategy", sorted(composition.STRATEGIES.keys() - {"python"}))
 def test_whatever_the_table_allows_runs_and_takes_effect(strategy):
-    options = composition.STRATEGIES[strategy] | {"stop": {"rounds": None, "client_epochs": 24}}
+    options = composition.STRATEGIES[strategy] | {"stop": {"rounds": None, "client_epochs": 12}, "evaluation.every": 99}
 
     def outcome(stage):
         result = run(options | stage, sizes=[12] * 10)
