@@ -148,9 +148,8 @@ def test_it_outlasts_a_thousand_uploads_of_which_a_third_fail(name):
 
 @pytest.mark.parametrize("name", ["FedAsync", "FedCRDT", "FedBuff"])
 def test_memory_follows_the_clients_in_flight_and_not_the_rounds(name):
-    """The population is ten times the clients at work, so a leak by client or by round would show."""
-    strategy = STRATEGIES[name] | ({"epoch_delay_ms": 20} if name == "FedAsync" else {})
-    run = tiny.start(experiment(strategy, 150, sizes=[6] * 120, features=36))
+    """Few of the 120 clients are at work, so a leak by client or by round would show."""
+    run = tiny.start(experiment(STRATEGIES[name], 150, sizes=[6] * 120, features=36))
     for _ in range(150):
         run.play_round()
     in_flight = len(run.state.in_flight)
