@@ -80,19 +80,22 @@ def skeleton(options: Experiment, shards: Shards) -> tuple[nn.Module, list[Recip
 @dataclass
 class _Notes:
     stand_in: Tensor
-    padding_row: int | None
     steps: list[Step] | None = field(default_factory=list)
     """None after something that cannot be repeated on a range of rows."""
+    selected: tuple[Tensor, int] | None = None
+    """The latest view of one row, and its number, which a view of a stand-in does not tell."""
+
+    def view(self, method: str, source: Tensor, arguments: tuple[Any, ...], view: Tensor) -> None:
+        if method == "select" and source.shape == self.stand_in.shape and arguments[0] == 0:
+            self.selected = view, arguments[1] % len(source)
 
     def add(self, method: str, target: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         is_whole = target.shape == self.stand_in.shape
-        is_padding = self.padding_row is not None and target.shape == self.stand_in.shape[1:]
-        # A row's view does not tell which row it is, so the only step allowed on one is torch's own: zero the padding.
-        clears = method == "zero_" or (method == "fill_" and arguments == (0,))
+        row = self.selected[1] if self.selected and self.selected[0] is target else None
         if is_whole and method in _OVERWRITING:
             self.steps = [Step(method, arguments, keywords, None)]
-        elif self.steps is not None and ((is_whole and method in _ADJUSTING) or (is_padding and clears)):
-            self.steps.append(Step(method, arguments, keywords, None if is_whole else self.padding_row))
+        elif self.steps is not None and method in _OVERWRITING | _ADJUSTING and (is_whole or row is not None):
+            self.steps.append(Step(method, arguments, keywords, row))
         else:
             self.steps = None
 
@@ -121,7 +124,7 @@ class _Recorder(TorchDispatchMode):
             stand_in = torch.zeros((), dtype=named.get("dtype")).expand(num_embeddings, embedding_dim)
             original(embedding, num_embeddings, embedding_dim, *rest, **named, _weight=stand_in)
             self.places[embedding] = place
-            self._notes[stand_in.data_ptr()] = _Notes(stand_in, embedding.padding_idx)
+            self._notes[stand_in.data_ptr()] = _Notes(stand_in)
             return embedding.reset_parameters()
 
         with isolated(CPU), self:
@@ -144,9 +147,13 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         touched = [notes for each in tensors if (notes := self._notes_on(each))]
-        if function.is_view or not touched:
+        if not touched:
             return function(*args, **kwargs)
         method, target = function.overloadpacket.__name__, args[0]
+        if function.is_view:
+            view = function(*args, **kwargs)
+            touched[0].view(method, target, args[1:], view)
+            return view
         is_written = method.endswith("_") and self._notes_on(target)
         if is_written and len(tensors) == 1:
             touched[0].add(

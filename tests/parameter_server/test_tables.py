@@ -18,7 +18,8 @@ CHANGES = {
     "scaled": lambda model: model.table.weight.data.uniform_(1, 2).mul_(10),
     "copied": lambda model: model.table.weight.data.copy_(torch.ones(model.table.weight.shape)),
     "assigned": lambda model: setattr(model.table.weight, "data", torch.ones(model.table.weight.shape)),
-    "one row": lambda model: model.table.weight.data[3].fill_(1),
+    "one row": lambda model: model.table.weight.data[-2].zero_(),
+    "two rows": lambda model: model.table.weight.data[:2].zero_(),
     "truncated": lambda model: nn.init.trunc_normal_(model.table.weight),
     "pretrained": lambda model: setattr(model, "table", nn.Embedding.from_pretrained(torch.ones(99, 4), freeze=False)),
     "frozen": lambda model: model.table.requires_grad_(False),
@@ -67,6 +68,7 @@ def test_the_models_own_initialization_is_followed():
     scaled = initial_rows(0, 996, rows=996, change="scaled")
     assert (scaled.min(), scaled.max()) == pytest.approx((10, 20), abs=0.1)
     assert initial_rows(70_000, 70_003, rows=80_000, padding=70_001).any(1).tolist() == [True, False, True]
+    assert initial_rows(96, 99, rows=99, padding=96, change="one row").any(1).tolist() == [False, False, True]
 
 
 def test_checking_a_run_builds_no_table():
@@ -79,7 +81,7 @@ def test_checking_a_run_builds_no_table():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        *[(summed(change=how), "cannot be made a range") for how in ("copied", "assigned", "one row", "truncated")],
+        *[(summed(change=how), "cannot be made a range") for how in ("copied", "assigned", "two rows", "truncated")],
         (summed(change="pretrained"), "give them as model.init"),
         (summed(change="frozen"), "table is frozen"),
         (summed(change="tied"), "twin and table.weight are one tensor"),
