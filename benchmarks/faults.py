@@ -14,8 +14,8 @@ from fedloom.cli.signals import unwind_on_sigterm
 from fedloom.home import switch_telemetry_off
 
 # Of every 25 faults. Cheap restarts come more often.
-MIX = {"worker": 9, "s3": 7, "driver": 4, "mlflow": 3, "scheduler": 2}
-ROUNDS = 200
+MIX = {"worker": 9, "s3": 9, "driver": 3, "mlflow": 3, "scheduler": 1}
+ROUNDS = 400
 
 
 def main() -> None:

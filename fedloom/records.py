@@ -1,5 +1,6 @@
 """The store's list of runs: for each, what `resume` needs beside its checkpoints."""
 
+import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass
@@ -12,6 +13,10 @@ from fedloom.store import Store
 
 FORMAT = 1
 """Of a run's whole folder: this record, its checkpoints and its tables."""
+
+
+class LaterFormat(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ def run_lease(store: Store, run_id: str) -> Lease:
 
 def require_known_format(record: dict[str, Any], where: Store) -> None:
     if record["format"] > FORMAT:
-        raise InputError(f"{where.url} was written by fedloom {record['fedloom']}. Upgrade fedloom to open it.")
+        raise LaterFormat(f"{where.url} was written by fedloom {record['fedloom']}. Upgrade fedloom to open it.")
 
 
 def find_run(store: Store, run_id: str) -> RunRecord:
@@ -62,7 +67,11 @@ def find_run(store: Store, run_id: str) -> RunRecord:
 
 def latest_run(store: Store, or_ended: bool) -> RunRecord:
     """The latest run that has not ended and is not running; failing that, if `or_ended`, the latest that has."""
-    records = [RunRecord.read(store, run_id) for run_id in _run_ids(store)]
+    records = []
+    for run_id in _run_ids(store):
+        # A lab's store may hold runs of a later fedloom.
+        with contextlib.suppress(LaterFormat):
+            records.append(RunRecord.read(store, run_id))
     for record in sorted(records, key=lambda record: (record.ended, -record.updated)):
         if (or_ended or not record.ended) and not run_lease(store, record.run_id).holder():
             return record

@@ -130,7 +130,7 @@ class Store:
                     raise plainer from error
                 raise
 
-        return attempt() if self.is_local else patiently(attempt, f"The store {self.url}", _is_outage)
+        return attempt() if self.is_local else patiently(attempt, f"The store {_bucket_of(self.url)}", _is_outage)
 
     def _explain(self, error: Exception, path: str) -> Exception | None:
         number = error.errno if isinstance(error, OSError) else None
@@ -166,10 +166,14 @@ def _publish(path: Path, content: bytes | Path, move: Callable[[Path, Path], Non
         draft.unlink(missing_ok=True)
 
 
+def _bucket_of(url: str) -> str:
+    return "/".join(url.split("/")[:3])
+
+
 def _explain_s3(error: Exception, path: str) -> Exception | None:
     from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
 
-    bucket = "/".join(path.split("/")[:3])
+    bucket = _bucket_of(path)
     code = (getattr(error.__cause__ or error, "response", None) or {}).get("Error", {}).get("Code")
     if code == "PreconditionFailed":
         return FileExistsError(path)

@@ -115,7 +115,7 @@ def _finish_through_losses(live: LiveRun) -> Summary:
     losses: list[int] = []
     while True:
         try:
-            with losses_as_state_lost(live.site.executor.client):
+            with losses_as_state_lost(live.site.executor.client, live.site.stop):
                 if losses:
                     live.run.placement.close()
                     live.run = restore(live.run.options, live.run.shards, live.site, live.checkpoints)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -52,5 +53,5 @@ def answers(url: str) -> bool:
 
 
 def without_login(url: str) -> str:
-    netloc = urlsplit(url).netloc
-    return url.replace(netloc, netloc.rpartition("@")[2], 1)
+    # Not urlsplit, which would stop at a / or a # that a password holds unescaped.
+    return re.sub(r"://(?!/).*@", "://", url)

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import logging
-import time
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -68,21 +68,22 @@ def require_visible(shards: Shards, store: Store, executor: DaskExecutor) -> Non
 
 
 @contextlib.contextmanager
-def losses_as_state_lost(client: Client) -> Iterator[None]:
+def losses_as_state_lost(client: Client, stop: threading.Event) -> Iterator[None]:
     """Dask redoes a lost worker's tasks itself, but gives up after too many, and when its scheduler is lost."""
     try:
         yield
     except KilledWorker as error:
-        raise StateLost(
-            f"{error.allowed_failures + 1} workers died on one task, perhaps for lack of memory."
-        ) from error
+        deaths = error.allowed_failures + 1
+        raise StateLost(f"{deaths} workers died on one task, perhaps for lack of memory.") from error
     except (concurrent.futures.CancelledError, ClosedClientError, OSError) as error:
-        if isinstance(error, OSError) and not isinstance(error, CommClosedError) and client.status == "running":
+        is_not_dasks = isinstance(error, OSError) and not isinstance(error, CommClosedError)
+        if stop.is_set() or (is_not_dasks and client.status == "running"):
             raise
         if client.status == "connecting":
             log.warning("Dask's scheduler does not answer. Waiting for it, for up to %g s.", client._timeout)
         while client.status == "connecting":
-            time.sleep(0.1)
+            if stop.wait(0.1):
+                raise
         if client.status != "running":
             raise RunError("Dask's scheduler is gone. Start it, or raise FEDLOOM_PATIENCE_S.") from error
         raise StateLost("Dask has lost the run's tasks.") from error

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import math
 import random
 import subprocess
 import sys
@@ -22,7 +23,7 @@ STRATEGIES = {
     "FedAvg": {"type": "FedAvg", "fraction_of_clients_per_round": 0.15},
     "FedBuff": {"type": "FedBuff", "concurrency": 8, "buffer_size": 4},
 }
-_LONGEST_GAP_S, _LONGEST_OUTAGE_S = 3.0, 3.0
+_LONGEST_GAP_S, _LONGEST_OUTAGE_S = 2.0, 3.0
 
 
 def experiment(strategy, seed, rounds):
@@ -70,10 +71,14 @@ class Trial:
     def play(self, victims):
         """Outages overlap. A fault counts only if the run was under way."""
         self._start("run", write_options(self.driver.folder, self.options))
-        while victims and self._goes_on_for(self.chance.uniform(0, _LONGEST_GAP_S)):
-            if self._strike(victims[0]):
+        while victims and self.driver.is_running:
+            # Else, on a slow machine, every fault would come before the first round.
+            if self.chance.random() < 0.5 or not self.dealt:
+                self._wait_for_a_checkpoint()
+            self._wait(self.chance.uniform(0, _LONGEST_GAP_S))
+            if self.driver.is_running and self._strike(victims[0]):
                 self.dealt[victims.popleft()] += 1
-        self._goes_on_for(float("inf"))
+        self._wait()
         assert self.driver.process.returncode == 0, self.driver.tail()
         self.result = json.loads(self.driver.process.communicate()[0])
         self._mend_all()
@@ -120,13 +125,20 @@ class Trial:
         self.driver.start([sys.executable, "-m", "fedloom", *arguments, "--json"], stdout=subprocess.PIPE)
         wait_for(has_lease, START_S)
 
-    def _goes_on_for(self, seconds):
-        until = time.monotonic() + seconds
-        while self.driver.is_running and time.monotonic() < until:
+    def _wait_for_a_checkpoint(self):
+        # In MinIO's own folder, since MinIO may be down.
+        objects = self.topology["s3"].folder / "objects"
+        folder = objects / run_folder(self.store, self.run_id).url.removeprefix("s3://") / "checkpoints"
+        before = set(folder.glob("*"))
+        self._wait(until=lambda: set(folder.glob("*")) - before)
+
+    def _wait(self, seconds=math.inf, until=lambda: False):
+        """At most until the driver ends."""
+        end = time.monotonic() + seconds
+        while self.driver.is_running and time.monotonic() < end and not until():
             assert time.monotonic() < self.deadline, self.driver.tail()
             self._restart(due=time.monotonic())
-            time.sleep(0.05)
-        return self.driver.is_running
+            time.sleep(0.1)
 
     def _restart(self, due):
         """As Docker would. That includes the workers, which end when they lose their scheduler."""
@@ -135,11 +147,11 @@ class Trial:
                 service.start()
 
     def _mend_all(self):
-        self._restart(due=float("inf"))
+        self._restart(due=math.inf)
         for service in self._servers():
             if not service.name.startswith("worker"):
                 service.wait_until_healthy()
-        self._restart(due=float("inf"))
+        self._restart(due=math.inf)
 
     def _servers(self):
         return [self.topology[name] for name in ("s3", "mlflow", "prefect", "scheduler", "worker-1", "worker-2")]
