@@ -75,20 +75,20 @@ def learning(data: Path, names: list[str]) -> None:
 def write_leaf(folder: Path, scale: int, rng: np.random.Generator) -> dict[str, Any]:
     rows = {"x": rng.normal(size=(1000, 60)).tolist(), "y": rng.integers(5, size=1000).tolist()}
     user = json.dumps(rows)
-    users = ",".join(f'"{number}": {user}' for number in range(40 * scale))
+    users = ",".join(f'"{number}": {user}' for number in range(20 * scale))
     (folder / "train.json").write_text(f'{{"user_data": {{{users}}}}}')
     return {"type": "leaf"}
 
 
 def write_table(folder: Path, scale: int, rng: np.random.Generator) -> dict[str, Any]:
-    rows = np.column_stack([rng.normal(size=(50_000 * scale, 30)), rng.integers(2, size=50_000 * scale)])
-    header = ",".join([*(f"x{number}" for number in range(30)), "y"])
-    np.savetxt(folder / "table.csv", rows, "%.6g", ",", header=header, comments="")
+    header = ",".join([*(f"x{number}" for number in range(30)), "y\n"])
+    rows = "".join("".join(f"{x:.6g}," for x in row) + f"{int(row[0] > 0)}\n" for row in rng.normal(size=(25_000, 30)))
+    (folder / "table.csv").write_text(header + rows * scale)
     return {"type": "tabular", "output_column": "y"}
 
 
 def write_pictures(folder: Path, scale: int, rng: np.random.Generator) -> dict[str, Any]:
-    for number in range(500 * scale):
+    for number in range(300 * scale):
         (folder / str(number % 5)).mkdir(exist_ok=True)
         picture = Image.fromarray(rng.integers(256, size=(120, 160, 3), dtype=np.uint8))
         picture.save(folder / str(number % 5) / f"{number}.jpg")
