@@ -41,7 +41,7 @@ def learning_curve(history: pd.DataFrame) -> Figure | None:
     for panel in figure.axes:
         panel.label_outer()
     legend = {line.get_label(): line for panel in figure.axes for line in reversed(panel.lines)}
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False, fontsize=9)
+    figure.legend(handles=legend.values(), loc="outside upper center", ncols=len(legend), frameon=False, fontsize=9)
     return figure
 
 

@@ -91,7 +91,7 @@ def _labels(shards: Shards, targets: list[Array]) -> tuple[str, list[Kind]]:
     palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     names = [str(label) if is_text else _legible(shards.labels[label]) for label in labels]
     kinds = [Kind(name, palette(index), shares[index]) for index, name in enumerate(names)]
-    if rest := np.count_nonzero(overall) - len(labels):
+    if rest := int(np.count_nonzero(overall)) - len(labels):
         kinds.append(Kind(count(rest, "other"), _OTHERS, 1 - shares.sum(0)))
     return "Token id" if is_text else "Class", kinds
 
