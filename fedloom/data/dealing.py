@@ -55,7 +55,7 @@ def deal(data: DataOptions, dataset: Dataset, seed: int) -> tuple[Hand, Hand, Ha
     # Overlapping windows are held out by user before they are dealt, or one client would train on
     # the text that another tests on.
     if source.users is not None and (natural or dataset.overlap):
-        train = Hand.of(source, everything, source.users, source.users.max() + 1)
+        train = Hand.of(source, everything, source.users[everything], source.users.max() + 1)
     else:
         train = partitioned(everything)
 

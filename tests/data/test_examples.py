@@ -42,7 +42,7 @@ def test_femnist(real_data, tmp_path):
 
 def test_flowers(real_data):
     """One seed's 30 test pictures say little, so the benchmark takes the mean of five. This checks the fit."""
-    assert run("flowers", real_data, {"stop.rounds": 10}, "train_loss")[0] < 0.75 * np.log(5)
+    assert run("flowers", real_data, {}, "train_loss")[0] < 0.75 * np.log(5)
 
 
 def test_shakespeare(real_data, tmp_path):
