@@ -28,6 +28,8 @@ def locate(reference: str, folder: Path) -> str:
     if not module or not function.isidentifier():
         raise ValueError(f"write it as module:function, not '{reference}'")
     file = folder / (module if module.endswith(".py") else module.replace(".", "/") + ".py")
+    if (package := file.with_suffix("") / "__init__.py").is_file() and not module.endswith(".py"):
+        file = package
     return f"{file.absolute()}:{function}" if module.endswith(".py") or file.is_file() else reference
 
 
@@ -94,7 +96,7 @@ def _import_file(file: Path) -> dict[str, ModuleType]:
         return modules
 
     module = ModuleType(f"user_{file.stem}")
-    module.__file__ = str(file)
+    module.__file__, module.__package__ = str(file), ".".join(file.parent.relative_to(_root(file)).parts)
     modules = {module.__name__: module}
     with _beside(file, modules):
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
@@ -107,7 +109,8 @@ def _beside(file: Path, modules: dict[str, ModuleType]) -> Iterator[None]:
     """Meanwhile the file's neighbours can be imported. Those that are, end up in `modules` alone."""
     with _importing, _registered(modules):
         before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
-        sys.path.insert(0, str(file.parent))
+        folders = list(dict.fromkeys([_root(file), file.parent]))
+        sys.path[:0] = map(str, folders)
         # Bytecode is judged stale by whole seconds, and would hide a quick edit.
         sys.dont_write_bytecode = True
         importlib.invalidate_caches()
@@ -115,13 +118,21 @@ def _beside(file: Path, modules: dict[str, ModuleType]) -> Iterator[None]:
             yield
         finally:
             sys.dont_write_bytecode = wrote_bytecode
-            sys.path.remove(str(file.parent))
-            added = [name for name in sorted(set(sys.modules) - before) if _is_beside(name, file)]
+            for folder in folders:
+                sys.path.remove(str(folder))
+            added = [
+                name for name in sorted(set(sys.modules) - before) if any(_lies_in(each, name) for each in folders)
+            ]
             modules |= {name: sys.modules.pop(name) for name in added}
 
 
-def _is_beside(name: str, file: Path) -> bool:
-    top = file.parent / name.partition(".")[0]
+def _root(file: Path) -> Path:
+    """The folder that holds the file, or its outermost package."""
+    return next((folder for folder in file.parents if not (folder / "__init__.py").is_file()), file.parent)
+
+
+def _lies_in(folder: Path, name: str) -> bool:
+    top = folder / name.partition(".")[0]
     source = Path(getattr(sys.modules[name], "__file__", None) or "/")
     return top.name != "fedloom" and (source == top.with_suffix(".py") or source.is_relative_to(top))
 

@@ -58,3 +58,13 @@ def test_a_neighbour_can_be_imported_inside_a_function(tmp_path):
 def test_mistakes_are_named(tmp_path, source, message):
     with pytest.raises(InputError, match=message):
         user_code.call(module(tmp_path, source))
+
+
+@pytest.mark.parametrize("source", ["from .layers import WIDTH", "from nets.layers import WIDTH"])
+@pytest.mark.parametrize(("file", "name"), [("__init__", "nets"), ("small", "nets.small")])
+def test_a_package_beside_the_options_file(tmp_path, source, file, name):
+    module(tmp_path / "nets", "", "__init__")
+    module(tmp_path / "nets", "WIDTH = 3", "layers")
+    module(tmp_path / "nets", f"{source}\ndef make(): return WIDTH", file)
+    assert user_code.call(user_code.locate(f"{name}:make", tmp_path)) == 3
+    assert "nets" not in sys.modules

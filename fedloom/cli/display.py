@@ -93,6 +93,7 @@ def print_summary(summary: Summary) -> None:
         "Validation": scores(metrics, "validation"),
         "Privacy": f"ε = {metrics['epsilon']:.3f}" if "epsilon" in metrics else "",
         "Rounds": f"{summary.rounds:,} in {summary.sim_time_s:,.1f} s simulated{real}",
+        "Skipped": f"{metrics['rounds_skipped']:,.0f} of those rounds" if metrics["rounds_skipped"] else "",
         "Traffic": "{} up, {} down".format(*traffic),
         "Weights": (summary.weights_sha256 or "")[:16],
         "See it": summary.url or f"run `fedloom up`, and open run {summary.run_id} in MLflow",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedloom.engine.codec import encode
+from fedloom.engine.codec import SCHEDULES, encode
 from fedloom.errors import InputError
 from fedloom.options.base import Options
 from fedloom.strategies.base import Strategy
@@ -25,10 +25,12 @@ def adopt_class_attributes(strategy: Strategy) -> None:
 
 
 def attributes_of(strategy: Strategy) -> dict[str, Any]:
-    """All but functions, options and the schedule, which its factory makes again."""
+    """All but functions and options, which its factory makes again."""
     attributes = {}
     for name, value in vars(strategy).items():
-        if inspect.isroutine(value) or isinstance(value, functools.partial | type | Options | Schedule):
+        if inspect.isroutine(value) or isinstance(value, functools.partial | type | Options):
+            continue
+        if isinstance(value, Schedule) and type(value) not in SCHEDULES:
             continue
         value = dict(value) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
         try:

@@ -12,8 +12,14 @@ import torch
 from fedloom.engine.server import Upload
 from fedloom.engine.state import Cohort, RunState, Task, Totals
 from fedloom.numeric import Array
+from fedloom.strategies.schedules import Always, ByQuorum, InRounds, OnTick
 
-_RECORDS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (RunState, Task, Cohort, Totals, Upload)}
+SCHEDULES = (InRounds, ByQuorum, OnTick, Always)
+"""The ones that a user's strategy may choose, and so may change as it goes."""
+
+_RECORDS: dict[str, Callable[..., Any]] = {
+    kind.__name__: kind for kind in (RunState, Task, Cohort, Totals, Upload, *SCHEDULES)
+}
 _COLLECTIONS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 

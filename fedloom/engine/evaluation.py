@@ -11,9 +11,11 @@ from fedloom import user_code
 from fedloom.engine.executor import Executor, Handle
 from fedloom.engine.scoring import Scores, accuracy_by_client, is_binary, label_mixes, metric_names, score, summarize
 from fedloom.engine.workshop import Workshop
+from fedloom.errors import InputError
 from fedloom.numeric import Array
+from fedloom.randomness import stream
 from fedloom.strategies.base import Assignment
-from fedloom.training.isolation import isolated
+from fedloom.training.isolation import isolated, seed_torch
 
 _ROWS_PER_PART = 2500
 _MOST_PARTS = 8
@@ -45,6 +47,7 @@ def score_rows(workshop: Workshop, *, model: Assignment, split: str, rows: slice
     problem, held_out = workshop.problem, getattr(workshop.shards, split)
     with isolated(problem.device):
         problem.layout.write(problem.module, model.weights, model.buffers)
+        seed_torch(stream(workshop.options.seed, f"{split} scores", repeat=rows.start), problem.device)
         return score(problem, held_out.x[rows], held_out.y[rows], keep_outputs)
 
 
@@ -55,6 +58,11 @@ class Evaluator:
         self._label_mixes = functools.cache(lambda: label_mixes(shards))
         references = workshop.options.evaluation.metrics
         self._own = {reference.rpartition(":")[2]: user_code.load(reference) for reference in references}
+        if len({*self._own} - {*metric_names(shards.spec)}) < len(references):
+            raise InputError(
+                "evaluation.metrics: each function needs a name of its own, "
+                f"other than {', '.join(metric_names(shards.spec))}. Rename one."
+            )
         self.splits = [name for name in ("test", "validation") if len(getattr(shards, name))]
         self.keeps_outputs = bool(self._own) or is_binary(shards.spec)
 

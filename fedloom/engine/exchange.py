@@ -8,7 +8,7 @@ from fedloom.engine.clock import Clock
 from fedloom.engine.ending import watch_rejections
 from fedloom.engine.placement import Placement
 from fedloom.engine.round import UploadRow
-from fedloom.engine.server import Server, Upload, read_only
+from fedloom.engine.server import Server, Upload, frozen, read_only
 from fedloom.engine.state import Task
 from fedloom.engine.work import Receipt
 from fedloom.strategies.schedules import InRounds
@@ -48,9 +48,9 @@ class Exchange:
             dropped=self._clock.fleet.drops(round.number, client, round.sent[client]),
             weight=self._strategy.weight(self._server, client) * times,
             bytes_up=bytes_up,
-            weights=read_only(weights),
-            buffers=read_only(buffers),
-            correction=None if correction is None else read_only(correction),
+            weights=frozen(weights),
+            buffers=frozen(buffers),
+            correction=None if correction is None else frozen(correction),
             memory=self._client_states.get("client", client),
             thresholds=dict(self._pipeline.thresholds(state.pipeline)),
         )

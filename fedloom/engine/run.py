@@ -1,6 +1,5 @@
 """A run, in three steps a round: train, aggregate, evaluate. The flow and `simulate` both call these."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -31,6 +30,7 @@ from fedloom.strategies.catalogue import build_strategy
 from fedloom.strategies.schedules import Always, ByPoisson
 
 log = logging.getLogger(__name__)
+_SKIPS_TO_WARN_OF = 3
 _FAIRNESS = ["client_accuracy_mean", "client_accuracy_worst_decile"]
 
 
@@ -133,13 +133,17 @@ class Run:
     def aggregate(self) -> None:
         """Close the round."""
         state, round = self.state, self.clock.round
+        cause = f"it had {round.accepted} usable uploads"
         if round.accepted >= self.strategy.schedule.fewest_uploads:
-            with contextlib.suppress(NothingToReport):
+            try:
+                cause = "the strategy made no step"
                 self.placement.end_round(self.server, self.clock)
+            except NothingToReport as error:
+                cause = str(error)
         if round.stepped:
             self._commit(round)
         else:
-            self._skip(round)
+            self._skip(round, cause)
         self.pipeline.close_round(state.pipeline, round.number, round.aggregate)
 
         state.round = round.number
@@ -204,9 +208,10 @@ class Run:
         if round.buffers.weight and not round.replaced:
             self.state.buffers = round.buffers.mixed_into(self.state.buffers, self.strategy.buffer_share)
 
-    def _skip(self, round: Round) -> None:
-        log.info("Round %d is skipped: its %d usable uploads made no step.", round.number, round.accepted)
+    def _skip(self, round: Round, cause: str) -> None:
         self.state.totals.rounds_skipped += 1
+        level = logging.WARNING if self.state.totals.rounds_skipped <= _SKIPS_TO_WARN_OF else logging.INFO
+        log.log(level, "Round %d is skipped: %s.", round.number, cause)
         round.loss_weight = 0
         round.rows = [row._replace(outcome="discarded") if row.outcome == "applied" else row for row in round.rows]
 

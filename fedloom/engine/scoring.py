@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from fedloom.data.shards import Shards, Spec, Split
+from fedloom.errors import InputError
 from fedloom.numeric import Array
+from fedloom.training.isolation import isolated
+from fedloom.training.losses import as_logits
 from fedloom.training.protocol import Problem
 
 Metric = Callable[[Tensor, Tensor], Any]
@@ -44,7 +47,7 @@ def score(problem: Problem, x: Array, y: Array, keep_outputs: bool) -> Scores:
         if spec.task == "regression":
             each = (outputs.reshape(targets.shape) - targets).square()
         else:
-            each = (outputs.argmax(-1) == targets).float()
+            each = (as_logits(outputs, spec).argmax(-1) == targets).float()
         by_row = each.reshape(len(targets), -1).mean(1).cpu().numpy()
         loss_sum = float(problem.loss(outputs, targets)) * len(targets)
         parts.append(Scores(loss_sum, by_row, outputs.cpu().numpy() if keep_outputs else None))
@@ -63,17 +66,22 @@ def metric_names(spec: Spec) -> list[str]:
 
 def summarize(scores: Scores, split: Split, problem: Problem, own: Mapping[str, Metric]) -> dict[str, float]:
     mean, loss = float(scores.by_row.mean(dtype=np.float64)), scores.loss_sum / len(split)
-    outputs = np.empty((0, 2)) if scores.outputs is None else scores.outputs
+    outputs = torch.empty(0) if scores.outputs is None else torch.tensor(scores.outputs)
     built_in: dict[str, Callable[[], float]] = {
         "accuracy": lambda: mean,
         "rmse": lambda: math.sqrt(mean),
         "loss": lambda: loss,
         "perplexity": lambda: float(np.exp(loss)),
-        "auc": lambda: area_under_curve(outputs[:, -1] - outputs[:, 0], split.y == 1),
+        "auc": lambda: area_under_curve(np.diff(as_logits(outputs, problem.spec)[:, :2].numpy())[:, 0], split.y == 1),
     }
     metrics = {name: built_in[name]() for name in metric_names(problem.spec)}
     for name, metric in own.items():
-        metrics[name] = float(metric(torch.tensor(outputs), problem.targets(split.y).cpu()))
+        with isolated(outputs.device):
+            value = metric(outputs.clone(), problem.targets(split.y).cpu())
+        try:
+            metrics[name] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"evaluation.metrics: {name} must return one number, not {value!r:.60}.") from None
     return metrics
 
 

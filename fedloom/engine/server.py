@@ -117,7 +117,7 @@ class Server:
 
     def remember(self, client: int, **arrays: Array) -> None:
         """Keep arrays for a client, in place of any before. Unlike attributes, they can outgrow memory."""
-        self._client_states.put("strategy", client, {name: np.asarray(each) for name, each in arrays.items()})
+        self._client_states.put("strategy", client, {name: frozen(each) for name, each in arrays.items()})
 
     def random(self, purpose: str, client: int = 0) -> np.random.Generator:
         """A generator keyed by the seed, the purpose, this round and the client."""
@@ -128,3 +128,9 @@ def read_only(array: Array) -> Array:
     """Tasks in flight share the array that they were sent."""
     array.flags.writeable = False
     return array
+
+
+def frozen(given: Array) -> Array:
+    """A strategy's array as it is now: one that it can still change is copied."""
+    array = np.asarray(given)
+    return read_only(array.copy()) if array.flags.writeable else array

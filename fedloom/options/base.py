@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
+    PositiveInt,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -37,7 +38,7 @@ class Options(BaseModel):
     @classmethod
     def _truth_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and {int, float} & {annotation, *get_args(annotation)}:
+        if isinstance(value, bool) and {int, float, PositiveInt} & {annotation, *get_args(annotation)}:
             raise PydanticCustomError("bool_as_number", "Input should be a number")
         return value
 
@@ -139,6 +140,6 @@ class Python(Options):
     def _plain_json(cls, args: Any) -> Any:
         """A resumed run reads its args from JSON, so a fresh one is given the same values."""
         try:
-            return json.loads(json.dumps(args))
-        except TypeError as error:
-            raise ValueError(f"use only numbers, text, lists and mappings ({error})") from None
+            return json.loads(json.dumps(args, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"use only finite numbers, text, lists and mappings ({error})") from None

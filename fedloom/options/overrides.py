@@ -26,14 +26,14 @@ def override(section: Section, options: Mapping[str, Any], overrides: Mapping[st
     return _merge(section, options, _nest(overrides))
 
 
-def _nest(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
+def _nest(overrides: Mapping[str, Any], earlier: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Dotted keys as nested ones. Overrides of one section add up, in whatever order and form they come."""
+    nested = dict(earlier)
     for key, value in overrides.items():
         head, dot, rest = str(key).partition(".")
         value = {rest: value} if dot else value
-        earlier = nested.get(head)
-        if isinstance(value, Mapping):
-            value = _nest({**_as_section(earlier), **value})
+        if isinstance(value, Mapping) or (isinstance(value, str) and isinstance(nested.get(head), Mapping)):
+            value = _nest(_as_section(value), _as_section(nested.get(head)))
         nested[head] = value
     return nested
 

@@ -78,7 +78,9 @@ Topology = Annotated[Complete | Ring | Torus | RandomRegular | EdgeList, Choice(
 
 class StrategyOptions(Options):
     min_participants: int = Field(
-        1, ge=1, description="With fewer clients available a round waits; with fewer uploads it is skipped."
+        1,
+        ge=1,
+        description="With fewer available a round waits; with fewer uploads a synchronous one is skipped.",
     )
 
 

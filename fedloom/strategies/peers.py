@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedloom.aggregation.buffers import BufferMean
-from fedloom.engine.server import Server, Upload
+from fedloom.engine.server import Server, Upload, read_only
 from fedloom.numeric import Array, l2_norm
 from fedloom.options.strategy import StrategyOptions
 from fedloom.strategies.base import Assignment, Strategy
@@ -41,7 +41,8 @@ class Peers(Strategy):
     def on_round_end(self, server: Server) -> None:
         trained = {peer: Assignment(*self.trained.pop(peer)) for peer in sorted(self.trained)}
         for peer, model in self.exchange(server, trained):
-            server.remember(peer, weights=model.weights, buffers=model.buffers)
+            # Read-only arrays are not copied, so peers that agree share one model.
+            server.remember(peer, weights=read_only(model.weights), buffers=read_only(model.buffers))
         averaged = mix(server, ((model, 1.0) for model in self.own_models(server)))
         server.replace(averaged.weights, averaged.buffers)
 

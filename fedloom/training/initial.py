@@ -12,6 +12,7 @@ from fedloom.options.experiment import Experiment
 from fedloom.randomness import stream
 from fedloom.training.architectures import build_module
 from fedloom.training.isolation import isolated, seed_torch
+from fedloom.training.losses import as_logits
 from fedloom.training.protocol import Problem
 
 CPU = torch.device("cpu")
@@ -21,6 +22,8 @@ def initial_module(options: Experiment, shards: Shards) -> nn.Module:
     with isolated(CPU):
         seed_torch(stream(options.seed, "initial weights"), CPU)
         module = build_module(options.model, shards.spec)
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise InputError("The model has lazy layers. Size them from spec.input_shape, or call it once in its factory.")
     if options.model.init == "zeros":
         for parameter in module.parameters():
             nn.init.zeros_(parameter)
@@ -32,7 +35,7 @@ def initial_module(options: Experiment, shards: Shards) -> nn.Module:
 def check_fit(problem: Problem, shards: Shards) -> None:
     """Try the model and the loss on two rows, so that a mismatch is named before any training."""
     x, y = problem.inputs(shards.train.x[:2]), problem.targets(shards.train.y[:2])
-    module = copy.deepcopy(problem.module).eval()
+    module, spec = copy.deepcopy(problem.module).eval(), shards.spec
     with isolated(problem.device), torch.no_grad():
         try:
             outputs = module(x)
@@ -44,14 +47,17 @@ def check_fit(problem: Problem, shards: Shards) -> None:
             ) from error
     if not isinstance(loss, torch.Tensor) or loss.ndim:
         raise InputError("train.loss must return the batch's mean, as a tensor of one number.")
-    if (
-        problem.options.loss is None
-        and shards.spec.task != "regression"
-        and outputs.shape[-1] < shards.spec.outputs
-    ):
+    if not isinstance(outputs, torch.Tensor):
+        raise InputError(f"The model must return one tensor, to be scored, not a {type(outputs).__name__}.")
+    if spec.task == "regression":
+        fits = outputs.numel() == y.numel()
+    else:
+        logits = as_logits(outputs, spec) if problem.options.loss else outputs
+        fits = logits.shape[:-1] == y.shape and logits.shape[-1] >= spec.outputs
+    if not fits:
         raise InputError(
-            f"The model has {outputs.shape[-1]} outputs, but the data has {shards.spec.outputs} classes. "
-            "Size its last layer by spec.outputs."
+            f"The model returns shape {tuple(outputs.shape)} for targets {tuple(y.shape)}, but the data needs "
+            f"{spec.outputs} outputs for each. Size its last layer by spec.outputs."
         )
 
 
@@ -72,9 +78,7 @@ def fit_weights(module: nn.Module, saved: dict[str, torch.Tensor], location: str
     # A file may hold tied weights under one of their names.
     wanted = module.state_dict()
     by_address = {tensor.data_ptr(): saved[name] for name, tensor in wanted.items() if name in saved}
-    tied = {
-        name: by_address[each.data_ptr()] for name, each in wanted.items() if each.data_ptr() in by_address
-    }
+    tied = {name: by_address[each.data_ptr()] for name, each in wanted.items() if each.data_ptr() in by_address}
     try:
         module.load_state_dict(tied | saved)
     except RuntimeError as error:

@@ -31,6 +31,8 @@ class Layout:
     is_counter: Array
     """For each element of the buffers, whether it is an integer."""
     buffer_bytes: int
+    unsaved: dict[str, Tensor]
+    """Buffers that are no part of the state_dict, as they began. They must not carry over between clients."""
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:
@@ -46,7 +48,8 @@ class Layout:
             np.array([not buffer.is_floating_point() for buffer in buffers.values()], bool),
             np.array([buffer.numel() for buffer in buffers.values()], int),
         )
-        return cls(_slots(weights), _slots(buffers), is_counter, sum(each.nbytes for each in buffers.values()))
+        unsaved = {name: buffer.clone() for name, buffer in module.named_buffers() if name not in saved}
+        return cls(_slots(weights), _slots(buffers), is_counter, sum(each.nbytes for each in buffers.values()), unsaved)
 
     @property
     def size(self) -> int:
@@ -74,6 +77,9 @@ class Layout:
             parameter.copy_(value)
         for slot in self.buffers:
             module.get_buffer(slot.name).copy_(torch.tensor(buffers[slot.span]).view(slot.shape))
+        for name, initial in self.unsaved.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, initial.clone())
 
 
 def join(tensors: Iterable[Tensor], dtype: torch.dtype = torch.float32) -> Array:

@@ -17,3 +17,10 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 def default_loss(spec: Spec) -> Loss:
     return squared_error if spec.task == "regression" else cross_entropy
+
+
+def as_logits(outputs: Tensor, spec: Spec) -> Tensor:
+    """Under a loss of the user's, a model of two classes may give one logit, for the second."""
+    if spec.task == "classification" and spec.outputs == 2 and outputs.numel() == len(outputs):
+        return functional.pad(outputs.reshape(-1, 1), (1, 0))
+    return outputs

@@ -21,6 +21,7 @@ class PlainTrainer:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.parameters = problem.layout.parameters(problem.module)
+        self.norms = [part for part in problem.module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
         # A cohort here only saves trips to a worker, which matter less the larger the model.
         self.cohort_size = min(max(_WEIGHTS_PER_COHORT // problem.layout.size, 1), 16)
 
@@ -38,7 +39,11 @@ class PlainTrainer:
 
         loss_sum = torch.zeros((), dtype=torch.float64, device=problem.device)
         batches = self.batches(job)
+        norms = [norm for norm in self.norms if norm.training]
         for rows in batches:
+            # One row has no variance, so there BatchNorm takes its running statistics.
+            for norm in norms:
+                norm.train(len(rows) > 1)
             optimizer.zero_grad()
             loss_sum += self.backward(job, rows) * len(rows)
             for parameter, start in zip(self.parameters, sent, strict=False):

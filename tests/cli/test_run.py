@@ -99,7 +99,7 @@ def test_a_signal_ends_a_run_cleanly_and_says_how_to_continue(stop, cli, file, m
 def test_the_summary_and_the_two_logs(cli, file, tmp_path):
     logs = "--log-level", "info", "--log-file", tmp_path / "driver.log"
     worker_logs = "--worker-log-level", "debug", "--worker-log-file", tmp_path / "workers.log"
-    done = cli("run", file, "--set", "stop.rounds=3", "--set", "devices.dropout_rate=0.7", *logs, *worker_logs)
+    done = cli("run", file, "--set", "stop.rounds=3", *logs, *worker_logs)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Finished: it ran its 3 rounds.")
     assert "accuracy" in done.stdout

@@ -57,3 +57,30 @@ def test_clients_keep_nothing_of_a_skipped_round():
         run = start(experiment(keeping | {"strategy.min_participants": fewest}, broken=[2]))
         run.play_round()
         assert np.any(run.client_states.get("client", 0).get("optimizer/momentum_buffer", 0)) == kept
+
+
+class Widening(fedloom.Strategy):
+    """It changes its schedule, and goes on changing arrays that it has handed over."""
+
+    def on_start(self, server):
+        self.drift = np.zeros_like(server.weights)
+
+    def assign(self, server, client):
+        server.remember(client, drift=self.drift)
+        return server.weights, server.buffers, self.drift
+
+    def on_round_end(self, server):
+        super().on_round_end(server)
+        self.drift += 0.01
+        self.schedule = fedloom.InRounds(min(0.3 * server.round, 1))
+
+
+def test_a_changed_schedule_survives_a_resume(tmp_path):
+    options = own("Widening", {"stop.rounds": 4})
+    assert resumed(options, 2, tmp_path).weights_sha256 == fedloom.simulate(options).weights_sha256
+
+
+def test_what_a_strategy_hands_over_is_kept_as_it_was_then():
+    run = start(own("Widening"))
+    run.play_round()
+    assert not run.server.recall(run.ledger.uploads[0].client)["drift"].any()

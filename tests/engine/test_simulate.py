@@ -170,11 +170,12 @@ class Weightless(fedloom.Strategy):
         return 0.0
 
 
-def test_a_round_of_no_weight_is_skipped():
+def test_a_round_of_no_weight_is_skipped(caplog):
     result = simulate({"strategy": {"type": "python", "factory": f"{__name__}:Weightless"}, "model.init": "zeros"})
     assert not flat(result.weights).any()
     assert list(result.history["rounds_skipped"]) == [1, 2, 3]
     assert result.history["train_loss"].isna().all()
+    assert "Round 1 is skipped: the updates have no weight" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -248,3 +249,60 @@ def test_the_2nn_reaches_97_percent_within_mcmahans_87_rounds(real_data):
     last = fedloom.simulate(options).history.iloc[-1]
     assert last["test_accuracy"] >= 0.97
     assert last["round"] <= 87
+
+
+def test_batchnorm_trains_on_a_last_batch_and_a_client_of_one_row():
+    result = simulate(NORMALIZED | {"train.batch_size": 10, "stop.rounds": 1}, sizes=[21, 1])
+    assert list(result.uploads["outcome"]) == ["applied", "applied"]
+    assert result.weights["1.num_batches_tracked"] == 2
+
+
+class Restless(torch.nn.Linear):
+    """It draws noise even when scored, and counts its calls in a buffer that is not saved."""
+
+    def __init__(self, spec):
+        super().__init__(spec.input_shape[0], spec.outputs)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x / self.calls + torch.randn_like(x))
+
+
+def test_nothing_carries_over_from_one_task_or_evaluation_to_the_next(tmp_path):
+    options = experiment({"model": {"type": "python", "factory": f"{__name__}:Restless"}})
+    whole, continued = fedloom.simulate(options), resumed(options, 2, tmp_path)
+    assert continued.weights_sha256 == whole.weights_sha256
+    assert continued.history["test_loss"].item() == whole.history["test_loss"].iloc[-1]
+
+
+def one_logit(spec):
+    return torch.nn.Linear(4, 1)
+
+
+def binary_loss(outputs, targets):
+    return torch.nn.functional.binary_cross_entropy_with_logits(outputs[:, 0], targets.clamp(max=1).float())
+
+
+def test_a_single_logit_is_scored_for_two_classes_and_refused_for_more():
+    options = {"model": {"type": "python", "factory": f"{__name__}:one_logit"}, "train.loss": f"{__name__}:binary_loss"}
+    result, (x, y) = simulate(options, classes=2), blobs(classes=2).test
+    logits = x @ result.weights["weight"].numpy()[0] + result.weights["bias"].item()
+    assert result.history["test_accuracy"].iloc[-1] == pytest.approx(((logits > 0) == y).mean())
+    assert result.history["test_auc"].iloc[-1] == pytest.approx((logits[y == 1, None] > logits[y == 0]).mean())
+    with pytest.raises(InputError, match="needs 3 outputs"):
+        simulate(options)
+
+
+def accuracy(outputs, targets):
+    return 0
+
+
+def each_row(outputs, targets):
+    return targets
+
+
+@pytest.mark.parametrize(("metric", "message"), [("accuracy", "a name of its own"), ("each_row", "one number")])
+def test_a_metric_that_cannot_be_a_column_is_named(metric, message):
+    with pytest.raises(InputError, match=message):
+        simulate({"evaluation.metrics": [f"{__name__}:{metric}"]})

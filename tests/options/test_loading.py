@@ -85,6 +85,7 @@ def test_changing_a_type_keeps_only_the_fields_that_the_new_one_has():
     options = {"train": {"optimizer": {"learning_rate": 0.3, "momentum": 0.5}}}
     for assignments in (
         ["train.optimizer.beta1=0.2", "train.optimizer.type=adam"],
+        ["train.optimizer.beta1=0.2", "train.optimizer=adam"],
         ["train.optimizer={type: adam, beta1: 0.2}"],
     ):
         optimizer = with_set(options, *assignments).train.optimizer
