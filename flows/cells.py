@@ -10,10 +10,9 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
-from distributed import Future
 from prefect import flow
 
-from fedloom.errors import RunError
+from fedloom.errors import InputError, RunError
 from fedloom.flows.experiment import Diverged, conduct, raise_if_diverged
 from fedloom.options.experiment import Experiment
 from fedloom.sweep.cells import Cell
@@ -31,6 +30,7 @@ _ROUND_END_S = 2.0
 class Job:
     cell: Cell
     tags: dict[str, str]
+    identity: str
     resume: str | None
 
 
@@ -38,25 +38,28 @@ class Job:
 _assigned: ContextVar[tuple[Job, Site]] = ContextVar("assigned")
 
 
-def run_side_by_side(jobs: list[Job], site: Site, watcher: SweepWatcher, on_end: Callable[[int], None]) -> list[str]:
-    """`on_end` is told how many are left. Returns the names of the cells that failed."""
+def run_side_by_side(
+    jobs: list[Job], site: Site, watcher: SweepWatcher, on_end: Callable[[int], None]
+) -> list[tuple[Job, str]]:
+    """`on_end` is told how many are left. Returns those that failed, each with the reason."""
     stop = threading.Event()
 
-    def attempt(job: Job) -> bool:
+    def attempt(job: Job) -> str | None:
         if stop.is_set():
-            return False
-        own_site = dataclasses.replace(site, watcher=watcher.cell(job.cell.name), stop=stop)
+            return None
         try:
-            _run_cell(job, own_site)
+            _run_cell(job, dataclasses.replace(site, watcher=watcher.cell(job.cell.name), stop=stop))
         except Exception as error:
+            reason = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
             if not stop.is_set():
-                log.warning("%s failed: %s", job.cell.name, error if isinstance(error, RunError) else repr(error))
-            return False
-        return True
+                log.warning("%s failed: %s", job.cell.name, reason)
+                log.info("Where it failed:", exc_info=True)
+            return reason
+        return None
 
     # One more than there are workers, since a cell leaves them idle while it aggregates or saves.
     with futures.ThreadPoolExecutor(min(len(site.executor.workers()) + 1, _MOST_AT_ONCE)) as pool:
-        attempts: dict[futures.Future[bool], Job] = {}
+        attempts: dict[futures.Future[str | None], Job] = {}
         try:
             for job in jobs:
                 attempts[pool.submit(copy_context().run, attempt, job)] = job
@@ -64,16 +67,11 @@ def run_side_by_side(jobs: list[Job], site: Site, watcher: SweepWatcher, on_end:
                 on_end(len(jobs) - ended)
         except BaseException:
             stop.set()
+            # A cell looks at `stop` only between rounds, and a round may take long.
             while futures.wait(attempts, _ROUND_END_S).not_done:
-                _cancel_training(site)
+                site.executor.cancel()
             raise
-    return [job.cell.name for succeeded, job in attempts.items() if not succeeded.result()]
-
-
-def _cancel_training(site: Site) -> None:
-    """A cell looks at `stop` only between rounds, and a round may take long."""
-    client = site.executor.client
-    client.cancel([Future(key, client) for key in list(client.futures)])
+    return [(job, reason) for outcome, job in attempts.items() if (reason := outcome.result())]
 
 
 def _name(parameters: dict[str, Any]) -> str:

@@ -25,7 +25,7 @@ from fedloom.options.sweep import Comparison, load_sweep
 from fedloom.report.comparison import ENDED, Report
 from fedloom.sweep.cells import cells_of
 from fedloom.sweep.plan import Plan, plan_of
-from fedloom.tasks.pages import COMPARISON
+from fedloom.tasks import mlflow_view
 from fedloom.tasks.run_page import ProgressBar, link_to_mlflow
 from fedloom.tasks.site import Site, current_site
 from fedloom.tasks.sweep_steps import check, publish
@@ -95,7 +95,7 @@ def _conduct(options: Comparison, fresh_seeds: int) -> Outcome:
         watcher = site.watcher if isinstance(site.watcher, SweepWatcher) else SweepWatcher()
         watcher.planned(len(identities), len(jobs))
         get_run_logger().info("Of %d cells, %d have yet to run.", len(identities), len(jobs))
-        link_to_mlflow(tracked.uri, tracked.experiment_id, COMPARISON, "Compare the runs")
+        link_to_mlflow(tracked.uri, tracked.experiment_id, mlflow_view.PATH, "Compare the runs")
         bar = ProgressBar()
 
         def show(left: int) -> None:
@@ -103,8 +103,13 @@ def _conduct(options: Comparison, fresh_seeds: int) -> Outcome:
             bar.show(done / len(identities), f"{done} of {len(identities)} cells")
 
         show(len(jobs))
-        failed = run_side_by_side(jobs, site, watcher, show)
+        failures = run_side_by_side(jobs, site, watcher, show)
 
+        begun = tracked.runs() if failures else {}
+        for job, reason in failures:
+            if job.identity not in begun:
+                tracked.record_failure(job.cell, job.tags, reason)
+        failed = [job.cell.name for job, _ in failures]
         runs = tracked.runs()
         summaries = [tracked.summary(runs[identity]) for identity in identities if identity in runs]
         outcome = Outcome(summaries, failed, *publish(tracked, site), tracked.comparison_page)
@@ -122,15 +127,17 @@ def _prepare(plan: Plan, fresh_seeds: int, tracked: TrackedSweep, site: Site) ->
     identities = check(cells, plan.target, ended, site)
     layout.arrange(plan, cells, identities)
     tracked.keep(layout)
+    tracked.compare_by(plan.target.metric if plan.target else "test_loss")
 
     jobs: dict[str, Job] = {}
+    rows = {setting.name: row for row, setting in enumerate(plan.settings)}
     for cell, identity in zip(cells, identities, strict=True):
         if identity not in ended and identity not in jobs:
             resume = runs[identity].info.run_id if identity in runs else None
             if resume and not can_resume(site.store, resume, cell.experiment):
-                tracked.abandon(resume)
+                tracked.abandon(runs[identity])
                 resume = None
-            jobs[identity] = Job(cell, tracked.tags(cell, identity), resume)
+            jobs[identity] = Job(cell, tracked.tags(cell, identity, rows[cell.setting.name]), identity, resume)
     return list(dict.fromkeys(identities)), list(jobs.values())
 
 

@@ -46,7 +46,7 @@ def report(live: LiveRun) -> str:
         (folder / "model.json").write_text(json.dumps(model))
         history = live.checkpoints.history()
         history.to_csv(folder / "history.csv", index=False)
-        clients_table(run.state, shards).to_csv(folder / "clients.csv", index=False)
+        clients_table(run.state, shards, run.pipeline.attackers).to_csv(folder / "clients.csv", index=False)
         uploads = _write_uploads(live.checkpoints.parts("uploads"), folder / "uploads.parquet")
         pictures = live.site.executor.submit(draw, shards_url=shards.url, history=history, uploads=uploads).result()
         for file, png in pictures.items():

@@ -5,7 +5,6 @@ import os
 from fedloom.tasks.addresses import without_login
 
 MLFLOW_PORT = 5000
-COMPARISON = "runs?compareRunsMode=CHART"
 
 
 def has_pages(tracking_uri: str) -> bool:

@@ -46,5 +46,5 @@ def show_picture(png: bytes, title: str) -> None:
 @_if_possible()
 def link_to_mlflow(tracking_uri: str, experiment_id: str, path: str, text: str) -> None:
     page = mlflow_page(tracking_uri, experiment_id, path)
-    where = "" if has_pages(tracking_uri) else ", while `fedloom up` runs"
+    where = "" if has_pages(tracking_uri) else "\n\nStart `fedloom up` first."
     artifacts.create_link_artifact(page, text, description=f"[{text} in MLflow]({page}){where}")

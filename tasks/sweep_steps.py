@@ -1,11 +1,13 @@
 """A sweep's tasks before and after its cells: checking them all against their data, and the report."""
 
-from collections.abc import Collection
+import contextlib
+import logging
+from collections.abc import Collection, Iterator
 
 from fedloom.data.files import Fetched
 from fedloom.data.shards import Shards
 from fedloom.engine.run import Run
-from fedloom.errors import InputError
+from fedloom.errors import InputError, RunError
 from fedloom.options.ending import Target
 from fedloom.options.experiment import Experiment
 from fedloom.report import files
@@ -18,6 +20,8 @@ from fedloom.tasks.run_page import link_to_mlflow, show_markdown, show_picture
 from fedloom.tasks.site import Site
 from fedloom.tasks.step import step
 from fedloom.tasks.sweep_tracking import TrackedSweep
+
+log = logging.getLogger(__name__)
 
 
 @step("check cells")
@@ -37,14 +41,26 @@ def check(cells: list[Cell], target: Target | None, ended: Collection[str], site
 
     identities, mistakes = [], Mistakes()
     for cell in cells:
-        with mistakes.noted(cell.name):
-            shards = shards_of(options := cell.experiment)
-            identities.append(identity(options, shards.digest))
-            if identities[-1] not in ended:
+        options, digest = cell.experiment, ""
+        with mistakes.noted(cell.name), _crash_left_to_the_cell():
+            digest = (shards := shards_of(options)).digest
+            if identity(options, digest) not in ended:
                 site.watcher.stage("Checking the cells")
                 _try(options, shards, target)
+        identities.append(identity(options, digest))
     mistakes.refuse()
     return identities
+
+
+@contextlib.contextmanager
+def _crash_left_to_the_cell() -> Iterator[None]:
+    """A user's function that raises is no mistake in the options: its cell will fail, and the rest go on."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        log.debug("A cell crashed while it was checked: %r", error)
 
 
 def _try(options: Experiment, shards: Shards, target: Target | None) -> None:
@@ -63,6 +79,7 @@ def publish(tracked: TrackedSweep, site: Site) -> tuple[Report, dict[str, bytes]
     site.watcher.stage("Writing the report")
     report = tracked.report()
     rendered = files.render(report)
+    tracked.compare_by(report.metric)
     table = markdown(report)
     tracked.attach(rendered, note=table)
     show_markdown(table, "Results")

@@ -14,10 +14,12 @@ from mlflow.entities import Run as Tracked
 
 from fedloom.errors import InputError, suggestion
 from fedloom.report.comparison import ENDED, Report, Row, Run
+from fedloom.report.figures import COLOURS
 from fedloom.sweep.cells import Cell
 from fedloom.sweep.layout import Layout
+from fedloom.tasks import mlflow_view
 from fedloom.tasks.addresses import without_login
-from fedloom.tasks.pages import COMPARISON, has_pages, mlflow_page
+from fedloom.tasks.pages import has_pages, mlflow_page
 from fedloom.tasks.tracking import Tracker, experiment_id, with_patience
 from fedloom.tasks.watcher import Summary
 
@@ -61,9 +63,11 @@ class TrackedSweep:
             raise InputError(f"MLflow at {without_login(uri)} has no sweep '{name}'. {hint}")
         return cls(uri, name, known[name])
 
-    def tags(self, cell: Cell, identity: str) -> dict[str, str]:
+    def tags(self, cell: Cell, identity: str, row: int) -> dict[str, str]:
+        """The seeds of a setting share a colour, by its `row` in the table."""
+        colour = {"mlflow.runColor": COLOURS[row % len(COLOURS)]}
         variant = {VARIANT: cell.setting.variant} if cell.setting.variant else {}
-        return {SWEEP: self.name, SETTING: cell.setting.name, CELL: identity, **variant}
+        return {SWEEP: self.name, SETTING: cell.setting.name, CELL: identity, **variant, **colour}
 
     def runs(self) -> dict[str, Tracked]:
         """By their cells' identities: the run that ended, or else the latest."""
@@ -93,6 +97,10 @@ class TrackedSweep:
     def keep(self, layout: Layout) -> None:
         self.attach({_LAYOUT: layout.model_dump_json(indent=1).encode()})
 
+    def compare_by(self, metric: str) -> None:
+        view = mlflow_view.view(metric)
+        with_patience(self.uri, lambda client: client.set_experiment_tag(self.experiment_id, mlflow_view.TAG, view))
+
     def report(self) -> Report:
         layout, runs = self.layout(), self.runs()
         if not layout.rows:
@@ -119,20 +127,28 @@ class TrackedSweep:
             fitting = note if len(note) <= _LONGEST_NOTE else "The table is in report.html, under Artifacts."
             with_patience(self.uri, lambda client: client.set_tag(run_id, NOTE, fitting))
 
-    def abandon(self, run_id: str) -> None:
-        """End a run that was cut off and cannot be continued, since the store has nothing of it."""
-        Tracker(self.uri, run_id, self.experiment_id, {}).end("interrupted", "its checkpoints are not in the store")
+    def record_failure(self, cell: Cell, tags: Mapping[str, str], reason: str) -> None:
+        """Of a cell that failed before its run began."""
+        Tracker.create(self.uri, self.name, cell.name, cell.experiment.params(), tags).end("failed", reason)
+
+    def abandon(self, run: Tracked) -> None:
+        """Make way for a new run, since the store has nothing to continue this one from."""
+        if not run.data.metrics:
+            with_patience(self.uri, lambda client: client.delete_run(run.info.run_id))
+        elif status_of(run) == "unfinished":
+            tracker = Tracker(self.uri, run.info.run_id, self.experiment_id, {})
+            tracker.end("interrupted", "its checkpoints are not in the store")
 
     def page(self, path: str) -> str | None:
         return mlflow_page(self.uri, self.experiment_id, path) if has_pages(self.uri) else None
 
     @property
     def comparison_page(self) -> str | None:
-        return self.page(COMPARISON)
+        return self.page(mlflow_view.PATH)
 
     @property
     def report_path(self) -> str:
-        return f"runs/{self._report_id}/artifacts/report.html"
+        return f"runs/{self._report_id}/artifacts/report.html?workflowType=machine_learning"
 
     def _tagged(self, tag: str) -> Iterator[Tracked]:
         return search(self.uri, [self.experiment_id], f"tags.`{tag}` LIKE '%'")
@@ -154,7 +170,7 @@ class TrackedSweep:
                 raise InputError(
                     f"MLflow's run {run_id} has lost its history.csv. Delete the run there, and sweep again."
                 )
-            history = pd.read_csv(io.BytesIO(content), float_precision="round_trip")
+            history = pd.read_csv(io.BytesIO(content))
         return Run(seed, status, history, run_id, self.page(f"runs/{run_id}"))
 
     def _download(self, run_id: str, name: str) -> bytes | None:

@@ -3,6 +3,7 @@ name: nightly
 base:
   data:
     source: {type: leaf_synthetic, users: 100}
+    partition: {type: dirichlet, clients: 100, alpha: 1.0}
     validation_split: 0.1
   devices:
     delays: {type: lognormal}
@@ -19,5 +20,5 @@ grid:
   train.optimizer.learning_rate: [0.03, 0.1]
 seeds: [0, 1]
 baseline: FedAvg
-target: {metric: test_accuracy, value: 0.7}
+target: {metric: test_accuracy, value: 0.8}
 schedule: {cron: "0 2 * * *", timezone: Europe/Zurich, fresh_seeds: 1}

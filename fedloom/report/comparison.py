@@ -155,10 +155,11 @@ class Report:
     @cached_property
     def units(self) -> dict[str, Unit]:
         names = {FINAL: self.metric, VALIDATION: self.chosen_on} | {cost: cost for cost in COSTS}
-        return {
+        units = {
             quantity: unit_of(name, [self.estimate(row, quantity).mean for row in self.rows])
             for quantity, name in names.items()
         }
+        return units | {cost: units[cost].to_target for cost in COSTS}
 
     @cached_property
     def _values(self) -> dict[str, dict[str, dict[int, float]]]:

@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
@@ -22,7 +23,7 @@ AXES = ("round", *COSTS)
 MOST_CURVES = 12
 
 # Okabe and Ito's palette, less its yellow. The dashes keep curves apart in black-and-white print.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 _DASHES = ("solid", (0, (5, 1.5)), (0, (6, 1.5, 1, 1.5)), (0, (2.5, 1.2)))
 _GREY = "#666666"
 _LOG_FROM_RATIO = 4
@@ -50,7 +51,9 @@ def draw(report: Report, axes: Sequence[str] = AXES) -> Figure:
     abreast = max(1, min(len(labels), 68 * columns // (widest + 9)))
     legend_height = 0.2 * -(-sum(label.count("\n") + 1 for label in labels) // abreast)
 
-    figure = Figure(figsize=(5.2 * columns, 3.3 * lines + legend_height), layout="constrained")
+    figure = Figure(
+        figsize=(5.2 * columns, 3.3 * lines + legend_height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08)
+    )
     for index, axis in enumerate(axes, start=1):
         _panel(figure.add_subplot(lines, columns, index), report, rows, axis)
     legend = figure.legend(
@@ -74,7 +77,7 @@ def encode(figure: Figure, format: str) -> bytes:
 
 
 def _style(index: int) -> dict[str, Any]:
-    return {"color": _COLOURS[index % len(_COLOURS)], "linestyle": _DASHES[index % len(_DASHES)]}
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index % len(_DASHES)]}
 
 
 def _legend(report: Report, rows: list[Row]) -> tuple[list[Artist], list[str]]:

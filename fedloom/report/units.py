@@ -1,5 +1,6 @@
 """What quantities are called, and how their values are written."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ class Unit:
     @property
     def title(self) -> str:
         return f"{self.name} ({self.symbol})" if self.symbol else self.name
+
+    @property
+    def to_target(self) -> "Unit":
+        return dataclasses.replace(self, name=f"{self.name} to target")
 
     def number(self, value: float, sign: str = "") -> str:
         scaled = value * self.factor

@@ -66,11 +66,16 @@ def eventually(condition):
     return wait_for(lambda: condition() or time.sleep(0.5), PATIENCE_S)
 
 
+def _heed_ctrl_c():
+    """A test run in the background would hand down its deafness to it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def serving(folder, *arguments):
     cli = Cli({"FEDLOOM_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "home/prefect")})
     ports = [f"--{service}-port=0" for service in ("prefect", "mlflow", "dask")]
-    with cli.start("up", "--workers=2", *ports, *arguments, cwd=folder) as process:
+    with cli.start("up", "--workers=2", *ports, *arguments, cwd=folder, preexec_fn=_heed_ctrl_c) as process:
         try:
             printed = ""
             while "Ready" not in printed:
@@ -91,6 +96,8 @@ def browser_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
         page = browser.new_page(viewport={"width": 1440, "height": 1000})
+        # MLflow's assistant would have the server look for language models on other ports.
+        page.route("**/ajax-api/*/mlflow/assistant/**", lambda route: route.abort())
         page.set_default_timeout(PATIENCE_S * 1000)
         yield page
         browser.close()

@@ -22,18 +22,19 @@ VARIANTS = {
     "steady": {"model": {"type": "python", "factory": "tests.tiny:normalized"}, "train.batch_size": "full"},
     "wild": {"data.source.args.broken": list(range(len(SIZES)))},
     "flaky": {"train.loss": "own_code:loss"},
+    "crashing": {"model": {"type": "python", "factory": "own_code:model"}},
 }
 
 
 @pytest.fixture(scope="module")
 def study(site, tmp_path_factory):
-    """Its options, and what came of running it while one variant fails, and then again."""
+    """Its options, and what came of running it while two variants fail, and then again."""
     folder = tmp_path_factory.mktemp("study")
     shutil.copy(Path(__file__).with_name("own_code.py"), folder)
     written = {"name": NAME, "base": BASE, "variants": VARIANTS, "baseline": "steady", "target": {"value": 0.5}}
     file = write_options(folder, written)
     (folder / "fail").touch()
-    with pytest.raises(CellsFailed, match="flaky seed=0 failed") as failure:
+    with pytest.raises(CellsFailed, match="flaky seed=0 and 1 more failed") as failure:
         sweep(load_sweep(file))
     (folder / "fail").unlink()
     twin = load_sweep(file, {"variants.twin": VARIANTS["steady"]})
@@ -47,29 +48,30 @@ def runs_of(mlflow, name):
 
 def test_a_cell_that_fails_or_diverges_is_recorded_and_the_rest_go_on(study):
     _, first, _ = study
-    assert [run.status for run in first.runs] == ["finished", "diverged", "failed"]
+    assert [run.status for run in first.runs] == ["finished", "diverged", "failed", "failed"]
     assert "the licence server is down" in first.runs[2].reason
-    assert [line[1] for line in results(first.report).lines] == ["1", "0 (1 diverged)", "0 (1 failed)"]
+    assert first.runs[3].reason == "KeyError: 'width'"
+    assert [line[1] for line in results(first.report).lines] == ["1", "0 (1 diverged)", *["0 (1 failed)"] * 2]
 
 
 def test_a_second_sweep_runs_only_what_is_missing(study):
     _, first, second = study
     assert second.runs[:2] == first.runs[:2]
-    assert [run.run_id for run in second.runs] == [run.run_id for run in first.runs]
-    assert second.runs[2].status == "finished"
-    steady, _, _, twin = second.report.rows
+    assert second.runs[2].run_id == first.runs[2].run_id
+    assert [run.status for run in second.runs[2:]] == ["finished", "finished"]
+    steady, *_, twin = second.report.rows
     assert twin.runs[0].id == steady.runs[0].id
 
 
 def test_a_cell_has_the_weights_that_it_has_alone(study):
     options, _, second = study
-    alone = [fedloom.simulate(setting.experiment).weights_sha256 for setting in plan_of(options).settings[:3]]
+    alone = [fedloom.simulate(setting.experiment).weights_sha256 for setting in plan_of(options).settings[:4]]
     assert [run.weights_sha256 for run in second.runs] == alone
 
 
 def test_runs_are_flat_tagged_and_named_by_what_differs(study, mlflow):
     runs = runs_of(mlflow, NAME)
-    assert set(runs) == {"steady seed=0", "wild seed=0", "flaky seed=0", "report"}
+    assert set(runs) == {"steady seed=0", "wild seed=0", "flaky seed=0", "crashing seed=0", "report"}
     tags = runs["flaky seed=0"].data.tags
     assert (tags["fedloom.sweep"], tags["fedloom.variant"]) == (NAME, "flaky")
     assert "mlflow.parentRunId" not in tags
@@ -85,7 +87,7 @@ def test_the_report_is_attached_in_mlflow_and_in_prefect(study, mlflow):
     by_title = {artifact.description: artifact.data for artifact in shown}
     assert "0 (1 diverged)" in by_title["Results"]
     assert by_title["Curves"].startswith("data:image/png")
-    assert by_title["3 of 3 cells"] == 100
+    assert by_title["4 of 4 cells"] == 100
 
 
 def test_the_report_command_makes_the_same_files_again(study, tmp_path):

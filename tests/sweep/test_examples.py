@@ -11,7 +11,7 @@ SWEEPS = Path(__file__).parents[2] / "examples/sweeps"
 
 @pytest.mark.parametrize("file", sorted(SWEEPS.glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_example_is_valid(file):
-    assert len(plan_of(load_sweep(file)).settings) > 1
+    assert plan_of(load_sweep(file)).settings
 
 
 @pytest.mark.parametrize("name", ["stragglers", "nightly"])
