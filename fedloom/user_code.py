@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from fedloom.errors import InputError, suggestion
+from fedloom.user_sources import import_folders, root_of, sources_sha256
 
 _importing = threading.RLock()
 _imported: dict[Path, tuple[str, dict[str, ModuleType]]] = {}
@@ -56,7 +57,11 @@ def call(reference: str, *positional: Any, **args: Any) -> Any:
 
 def fingerprint(reference: str) -> str:
     """A hash of the module's source, and of the modules that it imports from its own folder."""
-    return _hash_sources(_modules(reference.rpartition(":")[0]))
+    name, module = next(iter(_modules(reference.rpartition(":")[0]).items()))
+    file = Path(getattr(module, "__file__", None) or "")
+    if reference.rpartition(":")[0].endswith(".py"):
+        return sources_sha256(file)
+    return hashlib.sha256(file.read_bytes() if file.is_file() else name.encode()).hexdigest()
 
 
 def pack(value: object, references: list[str]) -> bytes:
@@ -92,15 +97,15 @@ def _import_file(file: Path) -> dict[str, ModuleType]:
     if not file.is_file():
         raise ImportError("there is no such file")
     known_hash, modules = _imported.get(file, ("", {}))
-    if modules and _hash_sources(modules) == known_hash:
+    if (current_hash := sources_sha256(file)) == known_hash:
         return modules
 
     module = ModuleType(f"user_{file.stem}")
-    module.__file__, module.__package__ = str(file), ".".join(file.parent.relative_to(_root(file)).parts)
+    module.__file__, module.__package__ = str(file), ".".join(file.parent.relative_to(root_of(file)).parts)
     modules = {module.__name__: module}
     with _beside(file, modules):
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    _imported[file] = _hash_sources(modules), modules
+    _imported[file] = current_hash, modules
     return modules
 
 
@@ -109,7 +114,7 @@ def _beside(file: Path, modules: dict[str, ModuleType]) -> Iterator[None]:
     """Meanwhile the file's neighbours can be imported. Those that are, end up in `modules` alone."""
     with _importing, _registered(modules):
         before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
-        folders = list(dict.fromkeys([_root(file), file.parent]))
+        folders = import_folders(file)
         sys.path[:0] = map(str, folders)
         # Bytecode is judged stale by whole seconds, and would hide a quick edit.
         sys.dont_write_bytecode = True
@@ -124,11 +129,6 @@ def _beside(file: Path, modules: dict[str, ModuleType]) -> Iterator[None]:
                 name for name in sorted(set(sys.modules) - before) if any(_lies_in(each, name) for each in folders)
             ]
             modules |= {name: sys.modules.pop(name) for name in added}
-
-
-def _root(file: Path) -> Path:
-    """The folder that holds the file, or its outermost package."""
-    return next((folder for folder in file.parents if not (folder / "__init__.py").is_file()), file.parent)
 
 
 def _lies_in(folder: Path, name: str) -> bool:
@@ -146,11 +146,3 @@ def _registered(modules: dict[str, ModuleType]) -> Iterator[None]:
     finally:
         for name in missing:
             del sys.modules[name]
-
-
-def _hash_sources(modules: dict[str, ModuleType]) -> str:
-    digest = hashlib.sha256()
-    for module in modules.values():
-        source = Path(getattr(module, "__file__", None) or "")
-        digest.update(source.read_bytes() if source.is_file() else module.__name__.encode())
-    return digest.hexdigest()

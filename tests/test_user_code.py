@@ -42,9 +42,14 @@ def test_packed_code_runs_where_its_files_are_not(tmp_path):
     assert pickle.loads(packed)() == 42
 
 
-def test_a_neighbour_can_be_imported_inside_a_function(tmp_path):
-    module(tmp_path, "VALUE = 7", "late_helper")
-    assert user_code.call(module(tmp_path, "def make():\n  import late_helper\n  return late_helper.VALUE")) == 7
+def test_a_neighbour_that_is_imported_inside_a_function_counts_too(tmp_path):
+    reference, fingerprints = module(tmp_path, "def make():\n  import late\n  return late.VALUE"), set()
+    for value in (7, 8):
+        module(tmp_path, f"VALUE = {value}", "late")
+        fingerprints.add(user_code.fingerprint(reference))
+        assert user_code.call(reference) == value
+        fingerprints.add(user_code.fingerprint(reference))
+    assert len(fingerprints) == 2
 
 
 @pytest.mark.parametrize(
