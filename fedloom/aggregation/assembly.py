@@ -77,6 +77,10 @@ def usual_uploads(options: Experiment, clients: int) -> int | None:
     match chosen := options.strategy:
         case strategy.RoundOptions():
             return max(floor_of(chosen.fraction_of_clients_per_round, clients), 1)
+        case strategy.QuorumOptions():
+            return chosen.number_clients_per_round
+        case strategy.FedAsync():
+            return 1
         case strategy.FedBuff():
             return chosen.buffer_size
         case strategy.Decentralized():

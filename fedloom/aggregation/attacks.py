@@ -1,18 +1,23 @@
 """Dishonest clients. They train as the others do, and what they make up passes through the same stages."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
-from fedloom.aggregation.stage import Rounds, Stage, State, Update
+from fedloom.aggregation.stage import Counting, Rounds, State, Update
 from fedloom.data.shards import Spec
 from fedloom.errors import InputError
 from fedloom.numeric import Array, floor_of
 from fedloom.options import attack as chosen
 from fedloom.randomness import stream
 
+log = logging.getLogger(__name__)
 
-class Attack(Stage):
+
+class Attack(Counting):
+    counter = "updates_forged"
+
     def __init__(self, options: chosen.Attack, spec: Spec, clients: int, seed: int) -> None:
         self.options, self._spec = options, spec
         # The first of one order, so that a larger fraction adds attackers to those of a smaller.
@@ -35,17 +40,30 @@ class Attack(Stage):
             case chosen.GaussianAttack(scale=scale):
                 for update in forged:
                     update.delta[:] = update.random("attack").normal(0, scale, len(update.delta))
-            case chosen.ALittleIsEnough(scale=scale) if forged:
+            case chosen.ALittleIsEnough() if len(forged) < 2:
+                return  # One update has no spread to hide in.
+            case chosen.ALittleIsEnough(scale=scale):
                 honest = np.stack([update.delta for update in forged])
                 agreed = honest.mean(axis=0) - scale * honest.std(axis=0)
                 for update in forged:
                     update.delta[:] = agreed
+        for update in forged:
+            update.notes[self.counter] = 1
 
     def start(self, state: State, rounds: Rounds) -> None:
+        super().start(state, rounds)
         if isinstance(self.options, chosen.LabelFlip) and self._spec.task == "regression":
             raise InputError("attack: label_flip needs classes, and this is a regression. Try sign_flip.")
         if self.options.fraction and not self.is_attacker.any():
             raise InputError(
                 f"attack.fraction is {self.options.fraction:g}, which of {len(self.is_attacker)} clients is nobody. "
                 "Raise it."
+            )
+        clients = len(self.is_attacker)
+        together = self.is_attacker.sum() * min(rounds.usual_uploads or clients, clients) / clients
+        if isinstance(self.options, chosen.ALittleIsEnough) and 0 < together < 2:
+            log.warning(
+                "attack: a_little_is_enough needs two attackers that train together, and a round has about %.2g. "
+                "One alone sends its honest update: watch updates_forged, or raise attack.fraction.",
+                together,
             )

@@ -32,7 +32,7 @@ class Rounds:
     """What is known of a run's rounds before the first."""
 
     usual_uploads: int | None
-    """How many a round combines when nobody fails. Unknown under a user's strategy."""
+    """How many a round takes when nobody fails. Unknown under a user's strategy."""
     most_from_one_client: int
 
 

@@ -5,7 +5,6 @@ Each example joins a step on its own, with probability batch / n, and the step's
     (Σ clipped gradient of each example + N(0, (zR)²)) / batch
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -85,13 +84,13 @@ class PrivateTrainer(PlainTrainer):
         each_layer = list(zip(self.layers, inputs, torch.autograd.grad(loss, outputs), strict=True))
         squares = [_squares(error) * (_squares(rows) + (layer.bias is not None)) for layer, rows, error in each_layer]
         factors = self._factors(torch.stack(squares).sum(dim=0))
-
-        def parts(layer: nn.Linear, rows: Tensor, error: Tensor) -> list[Tensor]:
-            error = error.nan_to_num() * factors[:, None]
-            weight = (error.T @ rows.nan_to_num()).flatten()
-            return [weight] if layer.bias is None else [weight, error.sum(dim=0)]
-
-        yield loss.detach(), torch.cat([part for each in itertools.starmap(parts, each_layer) for part in each])
+        parts = []
+        for layer, rows, error in each_layer:
+            clipped = error.nan_to_num() * factors[:, None]
+            parts.append((clipped.T @ rows.nan_to_num()).flatten())
+            if layer.bias is not None:
+                parts.append(clipped.sum(dim=0))
+        yield loss.detach(), torch.cat(parts)
 
     def _clip_and_add(self, each_example: Tensor) -> Tensor:
         return self._factors(_squares(each_example)) @ each_example.nan_to_num_()
@@ -102,7 +101,7 @@ class PrivateTrainer(PlainTrainer):
 
 
 def _squares(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=1).square()
+    return rows.square().sum(dim=1)
 
 
 def _vectorizes(problem: Problem) -> bool:

@@ -1,5 +1,6 @@
 """Keeping count of what a run has released, for its ε, its noise and its end."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
@@ -13,13 +14,13 @@ from fedloom.options.ending import StopOptions
 from fedloom.options.privacy import LocalPrivacy, NoisySum
 
 
-class Budget(Stage):
+class Budget(Stage, ABC):
     def __init__(self, privacy: LocalPrivacy | NoisySum, stop: StopOptions) -> None:
         self._privacy, self._stop = privacy, stop
 
+    @abstractmethod
     def exposures(self, state: State, more: int) -> list[Exposure]:
         """Among them the worst, after `more` further releases of everyone's data."""
-        raise NotImplementedError
 
     def is_spent(self, state: State, rounds: Rounds) -> bool:
         limit = self._stop.epsilon
