@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
-from distributed import Client, Future, get_worker
+from distributed import Client, Future, Scheduler, SchedulerPlugin, get_worker
 
 from fedloom import __version__
 from fedloom.errors import RunError
@@ -48,6 +48,19 @@ def _on_version(version: str, call: Callable[..., T], *inputs: Any) -> T:
     return call(*inputs)
 
 
+class _AnyWorkerWillDo(SchedulerPlugin):
+    """Once there is no worker at all, Dask waits for ever for the one that a task merely prefers."""
+
+    name, idempotent = "fedloom", True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._tasks = scheduler.tasks
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
+        if finish == "no-worker" and self._tasks[key].loose_restrictions:
+            self._tasks[key].worker_restrictions = None
+
+
 class DaskExecutor:
     """Many runs may share one, from several threads. Dask redoes whatever a lost worker held."""
 
@@ -59,6 +72,8 @@ class DaskExecutor:
         self._listed_at = -_WORKER_LIST_AGE_S
 
     def share(self, value: T) -> "Handle[T]":
+        # For each run, and each return to a checkpoint, since the scheduler may be a new one.
+        self.client.register_plugin(_AnyWorkerWillDo())
         # As a task's result, unlike scattered data, it can be made again.
         future = self._submit("share", functools.partial(_identity, value), (), None)
         self._shared[future] = {}

@@ -14,6 +14,8 @@ from distributed import Client, Future, Worker
 
 T = TypeVar("T")
 
+_DIAL_S = 1.0
+
 
 def has_shortcut(worker: str) -> bool:
     """Elsewhere a firewall may let only the scheduler reach it."""
@@ -26,7 +28,7 @@ class Shortcut(Generic[T]):
     ) -> None:
         """Starts `call(the result of held)`, which the worker has."""
         self._as_task = functools.cache(as_task)
-        request = client.rpc(worker).run(function=_SERVE, args=pickle.dumps((call, held.key), protocol=5))
+        request = _request(client, worker, pickle.dumps((call, held.key), protocol=5))
         loop: Any = client.loop
         self._reply = asyncio.run_coroutine_threadsafe(request, loop.asyncio_loop)
 
@@ -40,6 +42,12 @@ class Shortcut(Generic[T]):
         if self._reply.exception() or (reply := self._reply.result())["status"] != "OK":
             return self._as_task()
         return reply["result"]  # type: ignore[no-any-return]
+
+
+async def _request(client: Client, worker: str, arguments: bytes) -> Any:
+    # Left to itself, Dask would dial a dead worker's port for a minute.
+    client.rpc.reuse(worker, await asyncio.wait_for(client.rpc.connect(worker), _DIAL_S))
+    return await client.rpc(worker).run(function=_SERVE, args=arguments)
 
 
 async def _serve(call: Callable[..., T], key: str, dask_worker: Worker) -> T:

@@ -1,8 +1,9 @@
 import os
 import signal
+import socket
 
 import pytest
-from distributed import Client
+from distributed import Client, LocalCluster
 
 from fedloom.tasks.dask_executor import DaskExecutor
 from fedloom.tasks.local_cluster import local_cluster
@@ -56,3 +57,30 @@ def test_a_worker_that_dies_on_the_shortcut_costs_only_that_call(tmp_path):
         assert isinstance(handle, Shortcut)
         assert handle.result() == "survived"
         assert (tmp_path / "died").exists()
+
+
+def test_a_shortcut_to_a_dead_worker_is_given_up_long_before_dask_would(one_worker):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+        handle = Shortcut(one_worker.client, dead, repr, one_worker.share(1), lambda: "as a task")
+        wait_for(handle.done, timeout_s=20)
+    assert handle.result() == "as a task"
+
+
+def test_a_task_outlives_the_last_worker():
+    in_this_process = {
+        "processes": False,
+        "protocol": "tcp://",
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with LocalCluster(n_workers=1, **in_this_process) as cluster, Client(cluster, set_as_default=False) as client:
+        executor = DaskExecutor(client)
+        executor.share("as every run does")
+        handle = executor.submit(int)
+        assert handle.result() == 0
+        cluster.sync(cluster.workers[0].close)
+        wait_for(lambda: cluster.scheduler.unrunnable)
+        cluster.scale(2)
+        assert handle.result(timeout=20) == 0
