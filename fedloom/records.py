@@ -27,6 +27,8 @@ class RunRecord:
     """Their digest."""
     fingerprints: dict[str, str]
     """Of what else the options only name: the user's functions, and a trace of devices."""
+    platform: dict[str, str]
+    """The device and the versions that it began with."""
     updated: float
     ended: bool = False
 

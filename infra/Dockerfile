@@ -2,13 +2,13 @@
 #     docker build --file infra/Dockerfile --tag fedloom .
 FROM python:3.11-slim
 
-# The same bits need the same torch everywhere. For GPUs, give the index of your CUDA version.
-ARG TORCH_VERSION=2.13.0
+# The versions that the tests ran with. For GPUs, give the index of your CUDA version.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" "torch==${TORCH_VERSION}"
+COPY constraints.txt /opt/fedloom/
+RUN pip install --no-cache-dir --constraint /opt/fedloom/constraints.txt --no-deps --index-url "${TORCH_INDEX}" torch
 
 COPY . /opt/fedloom
-RUN pip install --no-cache-dir "/opt/fedloom[postgres]" \
+RUN pip install --no-cache-dir --constraint /opt/fedloom/constraints.txt "/opt/fedloom[postgres]" \
     && useradd --create-home --uid 1000 fedloom \
     && install --directory --owner fedloom /data
 

@@ -64,7 +64,7 @@ services:
   s3:
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
-    # Only S3 checks keys, so SeaweedFS's other ports stay inside the container.
+    # Only S3 checks keys, so the master, the filer and the volumes stay inside the container.
     command: >-
       server -dir=/data -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.peers=none -master.telemetry=false
       -master.volumeSizeLimitMB=1024 -volume.max=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port=8333 -s3.port.iceberg=0

@@ -6,7 +6,9 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 
-from fedloom import user_code
+import torch
+
+from fedloom import __version__, user_code
 from fedloom.data.fetching import fetch_file
 from fedloom.data.files import sha256_of
 from fedloom.data.shards import MANIFEST, Shards, open_shards
@@ -16,6 +18,7 @@ from fedloom.errors import InputError
 from fedloom.options.devices import TraceDelays
 from fedloom.options.experiment import Experiment
 from fedloom.options.loading import load_experiment
+from fedloom.options.privacy import NoisySum
 from fedloom.records import RunRecord, run_folder, run_lease
 from fedloom.tasks.data import download, shard
 from fedloom.tasks.live_run import LiveRun
@@ -36,7 +39,8 @@ def begun(options: Experiment, site: Site, name: str | None, tags: Mapping[str, 
     tags = provenance(run, site) | dict(tags)
     tracker = Tracker.create(site.tracking_uri, options.name, name, options.params(), tags)
     folder = run_folder(site.store, tracker.run_id)
-    record = RunRecord(tracker.run_id, options.model_dump(mode="json"), shards.digest, fingerprints, time.time())
+    given = options.model_dump(mode="json")
+    record = RunRecord(tracker.run_id, given, shards.digest, fingerprints, _platform(site), time.time())
     with contextlib.ExitStack() as stack:
         with tracker.failing_on_error():
             lease = stack.enter_context(run_lease(site.store, tracker.run_id))
@@ -50,23 +54,20 @@ def resumed(run_id: str, options: Experiment, site: Site, tags: Mapping[str, str
     """`options` are the run's own, but perhaps for `stop`."""
     with run_lease(site.store, run_id) as lease:
         record = RunRecord.read(site.store, run_id)
-        if changed := [
-            name for name, now in _fingerprints(options).items() if record.fingerprints.get(name, now) != now
-        ]:
-            log.warning("%s has changed since this run began, so its result may differ.", ", ".join(changed))
-
+        before = load_experiment(record.options)
         shards, checkpoints = _shards_of(record, options, site), Checkpoints(run_folder(site.store, run_id))
         require_visible(shards, site.store, site.executor)
         run = restore(options, shards, site, checkpoints)
-        if run.evaluation_is_due:
-            raise InputError(f"Run {run_id} is at round {run.state.round}, which is past that limit. Raise it.")
+        if options.stop != before.stop:
+            _check_new_limits(run_id, run, before)
+        _warn_of_changes(record, options, site)
 
         tracker = Tracker.reopen(site.tracking_uri, run_id)
         with tracker.failing_on_error():
             for part in checkpoints.parts("history"):
                 tracker.log(part.to_dict("records"))
             # MLflow's params cannot change.
-            changes = options.params().items() - load_experiment(record.options).params().items()
+            changes = options.params().items() - before.params().items()
             tracker.tag(provenance(run, site) | dict(tags) | {f"extended.{key}": value for key, value in changes})
             given = options.model_dump(mode="json")
             dataclasses.replace(record, options=given, updated=time.time(), ended=False).write(site.store)
@@ -86,6 +87,33 @@ def _shards_of(record: RunRecord, options: Experiment, site: Site) -> Shards:
     if shards.digest != record.shards:
         raise InputError(f"Run {record.run_id}'s shards are gone, and its data has changed since. Restore one of them.")
     return shards
+
+
+def _check_new_limits(run_id: str, run: Run, before: Experiment) -> None:
+    round, limit, privacy = run.state.round, run.options.stop.round_limit, run.options.privacy
+    if run.ending and (run.evaluation_is_due or round != limit):
+        raise InputError(
+            f"Run {run_id} is at round {round}, and would end at once: {run.ending.reason}. "
+            "Limits count from the start of the run, so raise that one, or set it to null."
+        )
+    if round and isinstance(privacy, NoisySum) and privacy.target_epsilon and limit != before.stop.round_limit:
+        log.warning(
+            "The noise stays as it was chosen for the first stop.rounds, so more rounds spend more than "
+            "privacy.target_epsilon. The metric epsilon tells how much."
+        )
+
+
+def _warn_of_changes(record: RunRecord, options: Experiment, site: Site) -> None:
+    for name, now in _fingerprints(options).items():
+        if record.fingerprints.get(name, now) != now:
+            log.warning("%s has changed since this run began, so its result may differ.", name)
+    for name, now in _platform(site).items():
+        if (then := record.platform.get(name, now)) != now:
+            log.warning("This run began with %s %s and goes on with %s, so it may round differently.", name, then, now)
+
+
+def _platform(site: Site) -> dict[str, str]:
+    return {"device": site.device, "fedloom": __version__, "torch": str(torch.__version__)}
 
 
 def _fingerprints(options: Experiment) -> dict[str, str]:

@@ -34,26 +34,25 @@ def connect(scheduler: str) -> Client:
 
 def check_versions(executor: DaskExecutor) -> None:
     # Local, so that it travels as code and runs where there is no fedloom.
-    def versions() -> tuple[str | None, str | None]:
+    def versions() -> dict[str, str]:
         from importlib import metadata
 
         try:
             import fedloom
 
-            return fedloom.__version__, metadata.version("torch")
+            return {"fedloom": fedloom.__version__} | {name: metadata.version(name) for name in ("torch", "numpy")}
         except ImportError:
-            return None, None
+            return {}
 
     executor.workers()
-    ours, our_torch = versions()
-    found = executor.client.run(versions, on_error="ignore")
-    everyone = {"the scheduler": executor.client.run_on_scheduler(versions), **found}
-    if others := [f"{name} has {has or 'none'}" for name, (has, _) in sorted(everyone.items()) if has != ours]:
-        raise InputError(
-            f"This is fedloom {ours}, but in Dask's cluster {', '.join(others)}. Install the same on each."
-        )
-    if others := [f"{name} has {has}" for name, (_, has) in sorted(found.items()) if has != our_torch]:
-        log.warning("This is torch %s, but %s. Results may differ by rounding.", our_torch, ", ".join(others))
+    cluster = executor.client.run(versions, on_error="ignore")
+    cluster["the scheduler"] = executor.client.run_on_scheduler(versions)
+    for package, ours in versions().items():
+        theirs = {name: found.get(package, "none") for name, found in sorted(cluster.items())}
+        if others := ", ".join(f"{name} has {version}" for name, version in theirs.items() if version != ours):
+            if package == "fedloom":
+                raise InputError(f"This is fedloom {ours}, but in Dask's cluster {others}. Install the same on each.")
+            log.warning("This is %s %s, but in Dask's cluster %s. Results may differ.", package, ours, others)
 
 
 def require_visible(shards: Shards, store: Store, executor: DaskExecutor) -> None:

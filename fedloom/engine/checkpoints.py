@@ -89,7 +89,9 @@ class Checkpoints:
     def _write_tables(self, run: Run) -> dict[str, int]:
         ledger, sizes = run.collect(), {}
         for name, table in {"history": history_table(ledger.history), "uploads": uploads_table(ledger.uploads)}.items():
-            part, content = f"tables/{name}/{self.round + 1:09}-{run.state.round:09}.parquet", table.to_parquet()
+            part = f"tables/{name}/{self.round + 1:09}-{run.state.round:09}.parquet"
+            # These two would be most of a small part.
+            content = table.to_parquet(store_schema=False, write_statistics=False)
             self.folder.write(part, content)
             sizes[part] = len(content)
         return sizes

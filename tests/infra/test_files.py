@@ -63,7 +63,8 @@ def test_the_image_is_given_all_that_the_package_is_built_from():
     project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
     linked = {link.resolve().name for link in (root / "fedloom").iterdir() if link.is_symlink()}
     included = set(re.findall(r"^!(.+)", (root / ".dockerignore").read_text(), re.M))
-    assert included >= {"pyproject.toml", "fedloom", project["readme"], *project.get("license-files", []), *linked}
+    named = {project["readme"], *project.get("license-files", [])}
+    assert included >= {"constraints.txt", "pyproject.toml", "fedloom", *named, *linked}
     (extra,) = re.findall(r"/opt/fedloom\[(\w+)\]", (INFRA / "Dockerfile").read_text())
     assert extra in project["optional-dependencies"]
 
