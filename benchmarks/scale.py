@@ -88,7 +88,7 @@ def watch_memory(rounds: int, home: Path) -> None:
         while driver.poll() is None:
             saved = (int(each.name) for each in home.glob("store/runs/*/checkpoints/*"))
             samples.append((max(saved, default=0), *_megabytes_of_tree(driver.pid)))
-            time.sleep(0.5)
+            time.sleep(1)
     if driver.returncode:
         sys.exit(driver.returncode)
 

@@ -1,0 +1,81 @@
+"""Runs as each release stored them must open, and go on as they would have. Across machines, within rounding."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from prefect import flow
+
+from fedloom.data.shards import open_shards
+from fedloom.engine.checkpoints import Checkpoints
+from fedloom.engine.run import Run
+from fedloom.engine.simulate import finish
+from fedloom.errors import InputError
+from fedloom.flows.experiment import conduct
+from fedloom.options.loading import load_experiment
+from fedloom.records import FORMAT, find_run, latest_run, run_folder, run_lease
+from fedloom.store import Store
+from fedloom.tasks.tracking import Tracker
+from tests import tiny
+from tests.running import logged_history
+
+FORMATS = range(1, FORMAT + 1)
+HERE = Path(__file__).parent
+
+
+def samples(format):
+    return json.loads((HERE / str(format) / "expected.json").read_text())
+
+
+def copy_of(format, tmp_path):
+    return Store(str(shutil.copytree(HERE / str(format), tmp_path / "store")))
+
+
+def extended(record, sample):
+    return load_experiment(record.options, {"stop.rounds": sample["history"]["round"][-1]})
+
+
+def assert_history_is(history, sample):
+    expected = pd.DataFrame(sample["history"])
+    pd.testing.assert_frame_equal(history[expected.columns], expected, check_dtype=False, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("format", "name"), [(format, name) for format in FORMATS for name in samples(format)])
+def test_the_engine_goes_on_from_a_stored_run(format, name, tmp_path):
+    store, sample = copy_of(format, tmp_path), samples(format)[name]
+    record = find_run(store, sample["run_id"][:8])
+    with run_lease(store, record.run_id):
+        checkpoints = Checkpoints(run_folder(store, record.run_id))
+        saved, shards = checkpoints.latest(), open_shards(f"{store.url}/shards/{record.shards}")
+        assert saved.state.round == 3
+        if name == "asynchronous":
+            assert saved.state.in_flight
+            assert saved.state.clients
+        result = finish(Run(extended(record, sample), shards, folder=checkpoints.folder, saved=saved))
+    assert tiny.flat(result.weights) == pytest.approx(sample["weights"], rel=1e-3, abs=1e-5)
+    assert_history_is(pd.concat([checkpoints.history(), result.history], ignore_index=True), sample)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_flow_resumes_a_stored_run(format, site, mlflow, tmp_path):
+    store, sample = copy_of(format, tmp_path), samples(format)["asynchronous"]
+    # MLflow's database is not among the samples, so the run takes the id of a new one.
+    tracker = Tracker.create(site.tracking_uri, "formats", None, {}, {})
+    tracker.end("interrupted", "")
+    folder = Path(run_folder(store, sample["run_id"]).url).rename(run_folder(store, tracker.run_id).url)
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace(sample["run_id"], tracker.run_id))
+
+    options = extended(find_run(store, tracker.run_id), sample)
+    flow(lambda: conduct(options, dataclasses.replace(site, store=store), tracker.run_id), name="resume")()
+    assert_history_is(logged_history(mlflow, tracker.run_id).reset_index(drop=True), sample)
+
+
+def test_a_run_of_a_later_format_is_refused_but_hides_no_other(tmp_path):
+    store = copy_of(FORMAT, tmp_path)
+    run_folder(store, "later").write("run.json", b'{"format": 999, "fedloom": "99.0"}')
+    with pytest.raises(InputError, match=r"written by fedloom 99\.0\. Upgrade"):
+        find_run(store, "later")
+    assert latest_run(store, or_ended=True).run_id in {sample["run_id"] for sample in samples(FORMAT).values()}
