@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from contextvars import ContextVar, copy_context
@@ -12,10 +13,11 @@ from typing import Any
 
 from prefect import flow
 
+from fedloom.data.preparation import prepare
 from fedloom.errors import InputError, RunError
 from fedloom.flows.experiment import Diverged, conduct, raise_if_diverged
 from fedloom.options.experiment import Experiment
-from fedloom.sweep.cells import Cell
+from fedloom.sweep.cells import Cell, identity
 from fedloom.tasks.site import Site
 from fedloom.tasks.step import step
 from fedloom.tasks.sweep_watcher import SweepWatcher
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 32
 _ROUND_END_S = 2.0
+_RECOUNT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,19 @@ def run_side_by_side(
             return reason
         return None
 
-    # One more than there are workers, since a cell leaves them idle while it aggregates or saves.
-    with futures.ThreadPoolExecutor(min(len(site.executor.workers()) + 1, _MOST_AT_ONCE)) as pool:
-        attempts: dict[futures.Future[str | None], Job] = {}
+    waiting, attempts, running = deque(jobs), dict[futures.Future[str | None], Job](), set[futures.Future[str | None]]()
+    with futures.ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
         try:
-            for job in jobs:
-                attempts[pool.submit(copy_context().run, attempt, job)] = job
-            for ended, _ in enumerate(futures.as_completed(attempts), start=1):
-                on_end(len(jobs) - ended)
+            while waiting or running:
+                # One more than there are workers now, since a cell leaves them idle while it aggregates or saves.
+                room = min(len(site.executor.workers()) + 1, _MOST_AT_ONCE) - len(running) if waiting else 0
+                for _ in range(min(room, len(waiting))):
+                    started = pool.submit(copy_context().run, attempt, waiting[0])
+                    attempts[started] = waiting.popleft()
+                    running.add(started)
+                ended, running = futures.wait(running, _RECOUNT_S, futures.FIRST_COMPLETED)
+                if ended:
+                    on_end(len(waiting) + len(running))
         except BaseException:
             stop.set()
             # A cell looks at `stop` only between rounds, and a round may take long.
@@ -90,4 +98,6 @@ def _run_cell(job: Job, site: Site) -> None:
 def cell(name: str, options: Experiment) -> None:
     """One run of a sweep."""
     job, site = _assigned.get()
+    if identity(options, prepare(options.data, options.seed, site.store).digest) != job.identity:
+        raise RunError("Its data, or a module or file of yours, has changed since the sweep began.")
     raise_if_diverged(conduct(options, site, job.resume, name, job.tags))

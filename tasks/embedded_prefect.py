@@ -1,13 +1,10 @@
 """Prefect's server for the length of one command, on loopback, with its database in the home."""
 
-import asyncio
 import contextlib
 import socket
 import sys
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import httpx
 from filelock import FileLock
@@ -15,10 +12,6 @@ from filelock import FileLock
 from fedloom.home import home
 from fedloom.tasks.tether import Tethered, when_released
 
-if TYPE_CHECKING:
-    from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-_RETRY_PAUSES_S = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 SERVER_SETTINGS = {
     # By default the server stores some 20 task states a second.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
@@ -65,50 +58,13 @@ def embedded_prefect(port: int = 0, with_ui: bool = False) -> Iterator[EmbeddedP
         yield EmbeddedPrefect(url, child)
 
 
-def retrying(app: "ASGIApp") -> "ASGIApp":
-    """SQLite refuses a write that raced another, and Prefect answers 503. Its client tries again; its pages do not."""
-
-    async def patient(scope: "Scope", receive: "Receive", send: "Send") -> None:
-        if scope["type"] != "http":
-            return await app(scope, receive, send)
-        request = [await receive()]
-        while request[-1].get("more_body"):
-            request.append(await receive())
-
-        async def is_refused(may_refuse: bool) -> bool:
-            replay, refused = deque(request), False
-
-            async def receive_again() -> "Message":
-                return replay.popleft() if replay else await receive()
-
-            async def send_unless_refused(message: "Message") -> None:
-                nonlocal refused
-                refused |= may_refuse and message.get("status") == 503
-                if not refused:
-                    await send(message)
-
-            try:
-                await app(dict(scope), receive_again, send_unless_refused)
-            except Exception:
-                if not refused:
-                    raise
-            return refused
-
-        for pause_s in _RETRY_PAUSES_S:
-            if not await is_refused(may_refuse=True):
-                return None
-            await asyncio.sleep(pause_s)
-        await is_refused(may_refuse=False)
-        return None
-
-    return patient
-
-
 def _serve(fd: int, with_ui: bool) -> None:
     # SQLite's journal makes it safe to end at any moment.
     when_released()
     import uvicorn
     from prefect.server.api.server import create_app
+
+    from fedloom.tasks.write_races import retrying
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -114,7 +114,7 @@ class TrackedSweep:
             )
             for row in layout.rows
         ]
-        return Report(self.name, rows, layout.target)
+        return Report(self.name, rows, layout.target, layout.stops_at_target)
 
     def attach(self, files: Mapping[str, bytes], note: str | None = None) -> None:
         """To the report's run, in place of what it had under those names."""

@@ -1,5 +1,6 @@
 """From the runs' histories to the figures of a paper's table."""
 
+import dataclasses
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -18,7 +19,10 @@ COSTS = ("sim_time_s", "bytes", "client_epochs")
 ENDED = ("finished", "diverged")
 """The outcomes that say something about a setting. The others are mishaps."""
 
-_HEADLINES = ("test_accuracy", "test_rmse", "test_perplexity", "test_loss", "train_loss")
+_HEADLINES = (
+    *(f"{split}_{score}" for split in ("test", "validation") for score in ("accuracy", "rmse", "perplexity", "loss")),
+    "train_loss",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,12 @@ class Run:
     def final(self, metric: str) -> float:
         values = self.column(metric)
         return float(values[-1]) if self.status == "finished" and len(values) else math.nan
+
+    def judged_by(self, metric: str) -> "Run":
+        """A run whose weights stayed finite has diverged all the same if its score did not."""
+        values = self.column(metric)
+        is_lost = self.status == "finished" and not np.isnan(values).all() and not np.isfinite(values[-1])
+        return dataclasses.replace(self, status="diverged") if is_lost else self
 
     def cost(self, cost: str, target: Target | None) -> float:
         """At the first evaluation that met the target."""
@@ -74,11 +84,18 @@ class Row:
         return _known({run.seed: run.cost(cost, target) for run in self.runs})
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
     name: str
     rows: list[Row]
     target: Target | None = None
+    stops_at_target: bool = False
+    """Then a final value tells only how far a run overshot."""
+
+    def __post_init__(self) -> None:
+        self.rows = [
+            dataclasses.replace(row, runs=[run.judged_by(self.metric) for run in row.runs]) for row in self.rows
+        ]
 
     @cached_property
     def metrics(self) -> set[str]:
@@ -89,8 +106,9 @@ class Report:
     @cached_property
     def metric(self) -> str:
         """The one whose final value is reported: the target's, on test data, or else the task's usual one."""
-        wanted = self.target.metric.replace("validation_", "test_", 1) if self.target else ""
-        candidates = (wanted, *_HEADLINES) if wanted.startswith("test_") else _HEADLINES
+        wanted = self.target.metric if self.target else ""
+        split, _, score = wanted.partition("_")
+        candidates = (f"test_{score}", wanted, *_HEADLINES) if split in ("test", "validation") else _HEADLINES
         return next((name for name in candidates if name in self.metrics), _HEADLINES[0])
 
     @cached_property
@@ -111,8 +129,15 @@ class Report:
         return lower_is_better(self.metric)
 
     @property
+    def costs(self) -> tuple[str, ...]:
+        """Of reaching the target. Where runs stop there, they are the result, and papers give rounds too."""
+        if not self.target:
+            return ()
+        return ("round", *COSTS) if self.stops_at_target else COSTS
+
+    @property
     def quantities(self) -> tuple[str, ...]:
-        return (FINAL, *COSTS) if self.target else (FINAL,)
+        return (FINAL, *self.costs)
 
     def values(self, row: Row, quantity: str) -> dict[int, float]:
         """By seed: the final value of each finished run, or a cost of each run that met the target."""
@@ -154,12 +179,12 @@ class Report:
 
     @cached_property
     def units(self) -> dict[str, Unit]:
-        names = {FINAL: self.metric, VALIDATION: self.chosen_on} | {cost: cost for cost in COSTS}
+        names = {FINAL: self.metric, VALIDATION: self.chosen_on} | {cost: cost for cost in self.costs}
         units = {
             quantity: unit_of(name, [self.estimate(row, quantity).mean for row in self.rows])
             for quantity, name in names.items()
         }
-        return units | {cost: units[cost].to_target for cost in COSTS}
+        return units | {cost: units[cost].to_target for cost in self.costs}
 
     @cached_property
     def _values(self) -> dict[str, dict[str, dict[int, float]]]:
@@ -174,13 +199,15 @@ class Report:
         return {row.name: row for row in self.rows}
 
     @cached_property
-    def _ranks(self) -> dict[str, tuple[float, float]]:
-        sign = 1 if self.lower_is_better else -1
-        return {
-            row.name: (row.statuses["diverged"] / row.ended, sign * estimate(finals.values()).mean)
-            for row in self.rows
-            if (finals := self.values(row, VALIDATION))
-        }
+    def _ranks(self) -> dict[str, tuple[float, ...]]:
+        return {row.name: self._rank(row) for row in self.rows if self.values(row, VALIDATION)}
+
+    def _rank(self, row: Row) -> tuple[float, ...]:
+        final = self.estimate(row, VALIDATION).mean * (1 if self.lower_is_better else -1)
+        diverged = row.statuses["diverged"] / row.ended
+        if self.stops_at_target and (reached := self.reached(row)):
+            return diverged, -reached / row.ended, self.estimate(row, "sim_time_s").mean, final
+        return diverged, 0, 0, final
 
 
 def _known(by_seed: dict[int, float]) -> dict[int, float]:

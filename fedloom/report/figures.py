@@ -24,7 +24,7 @@ MOST_CURVES = 12
 
 # Okabe and Ito's palette, less its yellow. The dashes keep curves apart in black-and-white print.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
-_DASHES = ("solid", (0, (5, 1.5)), (0, (6, 1.5, 1, 1.5)), (0, (2.5, 1.2)))
+_DASHES = ("solid", (0, (5, 1.5)), (0, (6, 1.5, 1, 1.5)), (0, (2.5, 1.2)), (0, (4, 4)), (0, (9, 2)))
 _GREY = "#666666"
 _LOG_FROM_RATIO = 4
 _UNDATED: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from fedloom.report.comparison import COSTS, FINAL, VALIDATION, Report, Row
+from fedloom.report.comparison import FINAL, VALIDATION, Report, Row
 from fedloom.report.statistics import Estimate
 
 
@@ -37,7 +37,7 @@ def _names(report: Report) -> dict[str, str]:
     names = {FINAL: report.metric}
     if report.chosen_on != report.metric:
         names[VALIDATION] = report.chosen_on
-    return names | {cost: f"{cost}_to_target" for cost in COSTS if report.target}
+    return names | {cost: f"{cost}_to_target" for cost in report.costs}
 
 
 def _setting(report: Report, row: Row) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from fedloom.errors import suggestion
-from fedloom.report.comparison import COSTS, FINAL, VALIDATION, Report, Row
+from fedloom.report.comparison import FINAL, VALIDATION, Report, Row
 from fedloom.report.units import NOTHING
 
 
@@ -35,7 +35,7 @@ def results(report: Report) -> Table:
         columns["Reached target"] = [
             f"{report.reached(row)}/{row.ended}" if row.ended else NOTHING for row in report.rows
         ]
-        for cost in COSTS:
+        for cost in report.costs:
             unit = report.units[cost]
             columns[unit.title] = [
                 unit.write(report.estimate(row, cost)) if report.reached(row) or not row.ended else "missed"
@@ -72,8 +72,9 @@ def notes(report: Report) -> list[str]:
 def advice(report: Report) -> list[str]:
     """What the user could do for a better table. It has no place in a caption."""
     said = []
-    if report.best and report.chosen_on == report.metric:
-        said.append("Set data.validation_split to choose fairly.")
+    if report.best and not report.stops_at_target and report.chosen_on == report.metric:
+        missing = "test" if report.metric.startswith("validation_") else "validation"
+        said.append(f"Set data.{missing}_split to choose fairly.")
     if not report.target:
         said.append("Give the sweep a target to see the time, traffic and client epochs that it takes.")
     return said
@@ -101,18 +102,30 @@ def _choice_notes(report: Report) -> list[str]:
     if not report.best:
         return []
     said = [f"Best by final {report.chosen_on}: {report.best.name}."]
+    if report.stops_at_target and report.reached(report.best):
+        said = [
+            "Runs stop at the target, so their final values say little.",
+            f"Best by how often it was reached, and then by simulated time: {report.best.name}.",
+        ]
     tuned = [row.name for label, row in report.best_by_variant.items() if label and row.name != label]
     if tuned and len(report.best_by_variant) > 1:
         said.append(f"Best within a variant: {'; '.join(tuned)}.")
     if any(row.statuses["diverged"] for row in report.rows):
         said.append("A setting that diverged more often ranks below one that diverged less.")
-    if report.chosen_on == report.metric:
-        has_some = any(name.startswith("validation_") for name in report.metrics)
-        said.append(
-            f"{'Not every setting has' if has_some else 'There is no'} validation data, so the best was chosen "
-            "on the very figure that is reported, which flatters it."
-        )
+    if flaw := _flaw_of_choice(report):
+        said.append(f"{flaw}, so the best was chosen on the very figure that is reported, which flatters it.")
     return said
+
+
+def _flaw_of_choice(report: Report) -> str | None:
+    if report.stops_at_target and report.target and not report.target.metric.startswith("validation_"):
+        return "The target is not on validation data"
+    if report.chosen_on != report.metric:
+        return None
+    if report.metric.startswith("validation_"):
+        return "There is no test data"
+    has_some = any(name.startswith("validation_") for name in report.metrics)
+    return f"{'Not every setting has' if has_some else 'There is no'} validation data"
 
 
 def _seeds(row: Row) -> str:

@@ -28,7 +28,7 @@ class Unit:
 
     @property
     def to_target(self) -> "Unit":
-        return dataclasses.replace(self, name=f"{self.name} to target")
+        return dataclasses.replace(self, name=f"{'Rounds' if self.name == 'Round' else self.name} to target")
 
     def number(self, value: float, sign: str = "") -> str:
         scaled = value * self.factor

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import fedloom
 from fedloom import user_code
+from fedloom.data.fetching import fetch_file
+from fedloom.data.files import sha256_of
 from fedloom.options.experiment import Experiment, flatten
 from fedloom.sweep.settings import Setting
 
@@ -36,16 +38,14 @@ def identity(experiment: Experiment, data_digest: str) -> str:
     options = experiment.model_dump(mode="json")
     code = [user_code.fingerprint(reference) for reference in experiment.references()]
     # Initial weights, a trace of devices and the like. The data's own files are in its digest.
-    files = [_content(value) for name, value in flatten(options) if not name.startswith("data.")]
+    files = [_content(name, value) for name, value in flatten(options) if not name.startswith("data.")]
     described = [fedloom.__version__, options, data_digest, code, [each for each in files if each]]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
-def _content(value: object) -> str | None:
-    if not isinstance(value, str) or not Path(value).is_absolute():
-        return None
-    try:
-        with Path(value).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
+def _content(option: str, value: object) -> str | None:
+    if isinstance(value, str) and "://" in value and option.endswith((".path", ".init")) and ".args." not in option:
+        return sha256_of(fetch_file(value, option).path)
+    if isinstance(value, str) and Path(value).is_absolute() and Path(value).is_file():
+        return sha256_of(Path(value))
+    return None

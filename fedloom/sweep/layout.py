@@ -24,6 +24,7 @@ class Layout(BaseModel):
     format: int = FORMAT
     name: str
     target: Target | None = None
+    stops_at_target: bool = False
     rows: list[RowLayout] = []
     fresh_seeds: dict[str, list[int]] = {}
     """By the firing that added them, so that a retried firing adds none."""
@@ -42,7 +43,7 @@ class Layout(BaseModel):
         }
         for cell, identity in zip(cells, identities, strict=True):
             rows[cell.setting.name].cells[cell.seed] = identity
-        self.rows, self.target = list(rows.values()), plan.target
+        self.rows, self.target, self.stops_at_target = list(rows.values()), plan.target, plan.stops_at_target
 
     def seeds(self, listed: list[int]) -> list[int]:
         return list(dict.fromkeys([*listed, *(seed for added in self.fresh_seeds.values() for seed in added)]))

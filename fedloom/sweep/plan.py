@@ -15,6 +15,10 @@ class Plan:
     seeds: list[int]
     target: Target | None
 
+    @property
+    def stops_at_target(self) -> bool:
+        return self.target is not None and all(each.experiment.stop.target == self.target for each in self.settings)
+
     def references(self) -> list[str]:
         """Every `module:function` of the user's that a cell would load."""
         return sorted({reference for setting in self.settings for reference in setting.experiment.references()})

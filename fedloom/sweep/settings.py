@@ -82,14 +82,17 @@ def expand(sweep: Comparison) -> list[Setting]:
 
 
 def baselines(sweep: Comparison, settings: list[Setting]) -> dict[str, list[str]]:
-    """For each setting, the baseline's settings that lie closest to it on the shared grid."""
+    """For each setting, the baseline's settings that lie closest to it, by variant and on the shared grid."""
     if sweep.baseline is None:
         return {}
     candidates = _named_by(sweep.baseline, settings)
 
     def closest(setting: Setting) -> list[str]:
         agreement = {
-            candidate.name: sum(candidate.shared.get(option, ...) == value for option, value in setting.shared.items())
+            candidate.name: (
+                candidate.variant == setting.variant,
+                sum(candidate.shared.get(option, ...) == value for option, value in setting.shared.items()),
+            )
             for candidate in candidates
         }
         most = max(agreement.values())
@@ -121,8 +124,10 @@ def _changes(variant: Mapping[str, Any]) -> dict[str, Any]:
 
 def _grid_of(sweep: Comparison, variant: Mapping[str, Any]) -> Grid:
     """The shared grid less the options that the variant fixes, and then the variant's own."""
-    fixed = dict(flatten(_changes(variant)))
-    grid = {option: values for option, values in sweep.grid.items() if option not in fixed} | variant["grid"]
+    # `strategy: FedAvg` and `strategy.type: FedAvg` set the same thing.
+    fixed = {option.removesuffix(".type") for option in [*dict(flatten(_changes(variant))), *variant["grid"]]}
+    grid = {option: values for option, values in sweep.grid.items() if option.removesuffix(".type") not in fixed}
+    grid |= variant["grid"]
     for option, mend in _SET_BY_THE_SWEEP.items():
         if option in grid or option in fixed:
             raise InputError(f"A grid or a variant cannot change {option}. {mend}.")

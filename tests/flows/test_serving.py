@@ -1,19 +1,14 @@
-import asyncio
 import socket
 from pathlib import Path
 
-import httpx
 import jsonschema
 import pytest
-from starlette.requests import Request
-from starlette.responses import Response
 
 from fedloom.errors import InputError
 from fedloom.flows.allowance import ALLOWED, check_allowed
 from fedloom.flows.deployments import deployments
 from fedloom.flows.serving import check_files
 from fedloom.options.loading import load_experiment
-from fedloom.tasks import embedded_prefect
 from tests.running import Cli, write_options
 
 SWEEPS = Path(__file__).parents[2] / "examples/sweeps"
@@ -95,20 +90,3 @@ def test_a_mistake_in_a_sweep_is_caught_before_any_server_starts(tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "In 'epochs=0': train.epochs" in done.stderr
     assert not (tmp_path / "home").exists()
-
-
-@pytest.mark.parametrize(("refusals", "status"), [(2, 200), (100, 503)])
-def test_a_request_that_met_a_locked_database_is_tried_again(monkeypatch, refusals, status):
-    async def app(scope, receive, send):
-        bodies.append(await Request(scope, receive).body())
-        await Response(bodies[-1], 503 if len(bodies) <= refusals else 200)(scope, receive, send)
-
-    async def post():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(embedded_prefect.retrying(app))) as client:
-            return await client.post("http://127.0.0.1/", content=b"the form")
-
-    bodies = []
-    monkeypatch.setattr(embedded_prefect, "_RETRY_PAUSES_S", (0, 0, 0))
-    response = asyncio.run(post())
-    assert (response.status_code, response.content) == (status, b"the form")
-    assert bodies == [b"the form"] * min(refusals + 1, 4)

@@ -8,11 +8,15 @@ from typer.testing import CliRunner
 
 import fedloom
 from fedloom.cli import app
+from fedloom.data.preparation import prepare
 from fedloom.errors import InputError
+from fedloom.flows.cells import Job, run_side_by_side
 from fedloom.flows.sweep import CellsFailed, sweep
 from fedloom.options.sweep import Sweep, load_sweep
 from fedloom.report.tables import results
+from fedloom.sweep.cells import cells_of, identity
 from fedloom.sweep.plan import plan_of
+from fedloom.tasks.sweep_watcher import SweepWatcher
 from tests.running import write_options
 from tests.tiny import SIZES, experiment
 
@@ -37,7 +41,7 @@ def study(site, tmp_path_factory):
     with pytest.raises(CellsFailed, match="flaky seed=0 and 1 more failed") as failure:
         sweep(load_sweep(file))
     (folder / "fail").unlink()
-    twin = load_sweep(file, {"variants.twin": VARIANTS["steady"]})
+    twin = load_sweep(write_options(folder, written | {"variants": VARIANTS | {"twin": dict(VARIANTS["steady"])}}))
     return twin, failure.value.outcome, sweep(twin)
 
 
@@ -108,3 +112,13 @@ def test_no_cell_starts_unless_all_fit_their_data(site, mlflow, options, message
     with pytest.raises(InputError, match=message):
         sweep(Sweep(name="unfit", base=BASE, **options))
     assert runs_of(mlflow, "unfit") == {}
+
+
+def test_a_cell_whose_code_was_edited_during_the_sweep_does_not_pass_for_the_old_one(site, tmp_path):
+    module = Path(shutil.copy(Path(__file__).with_name("own_code.py"), tmp_path))
+    options = Sweep(base=BASE, variants={"edited": {"train.loss": f"{module}:loss"}})
+    (cell,) = cells_of(plan_of(options).settings, [0])
+    job = Job(cell, {}, identity(cell.experiment, prepare(cell.experiment.data, 0, site.store).digest), None)
+    module.write_text(module.read_text() + "scale = 2\n")
+    ((_, reason),) = run_side_by_side([job], site, SweepWatcher(), lambda left: None)
+    assert "has changed since the sweep began" in reason

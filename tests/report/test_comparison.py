@@ -158,3 +158,28 @@ def test_a_band_is_scipys_interval_over_the_stretch_that_all_seeds_cover():
 def test_seeds_that_share_no_stretch_are_averaged_evaluation_by_evaluation():
     curve = mean_curve([run(0, [0.2, 0.4]), run(1, [0.4, 0.8], seconds=50)], "sim_time_s", "test_accuracy")
     np.testing.assert_allclose([curve.x, curve.mean], [[30, 60], [0.3, 0.6]])
+
+
+@pytest.mark.parametrize("lost", [math.inf, math.nan])
+def test_a_final_value_that_is_not_finite_counts_as_divergence(lost):
+    report = Report("sweep", [row("wild", [0.9, lost, lost]), row("tame", [0.5, 0.5, 0.5])])
+    assert (line_of(report, "wild")["Seeds"], report.best.name) == ("1 (2 diverged)", "tame")
+
+
+def test_without_test_data_validation_data_is_reported():
+    def validated(name, accuracy, loss):
+        return Row(name, [run(0, [math.nan], validation_accuracy=[accuracy], train_loss=[loss])])
+
+    report = Report("sweep", [validated("overfit", 0.6, 0.01), validated("sound", 0.8, 0.3)])
+    assert (report.metric, report.best.name) == ("validation_accuracy", "sound")
+    assert "There is no test data" in " ".join(notes(report))
+
+
+def test_where_runs_stop_at_the_target_the_best_reaches_it_most_often_and_then_soonest():
+    overshot = Row("overshot", [run(seed, [0.1, 0.2, 0.99]) for seed in range(2)])
+    quick = Row("quick", [run(seed, [0.1, 0.8]) for seed in range(2)])
+    erratic = Row("erratic", [run(0, [0.8]), run(1, [0.1, 0.2, 0.3])])
+    report = Report("sweep", [overshot, row("never", [0.7]), erratic, quick], TARGET, stops_at_target=True)
+    assert [each.name for each in report.ranked(report.rows)] == ["quick", "overshot", "erratic", "never"]
+    assert line_of(report, "quick")["Rounds to target"] == "2.0 ± 0.0"
+    assert "Runs stop at the target" in " ".join(notes(report))

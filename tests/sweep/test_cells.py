@@ -28,3 +28,12 @@ def test_a_cell_is_known_by_the_contents_of_the_users_files(tmp_path, edited):
     with (tmp_path / edited).open("a") as file:
         file.write("width = 2\n")
     assert identity(experiment, "data") != before
+
+
+def test_a_file_at_an_address_counts_by_its_contents_too(tmp_path):
+    experiment = load_experiment({"devices": {"delays": {"type": "trace", "path": (tmp_path / "a.csv").as_uri()}}})
+    identities = set()
+    for content in ("device\n1\n", "device\n2\n"):
+        (tmp_path / "a.csv").write_text(content)
+        identities.add(identity(experiment, "data"))
+    assert len(identities) == 2

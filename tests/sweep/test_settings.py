@@ -110,3 +110,15 @@ def test_a_mistake_is_named_with_its_mend(tmp_path, written, message):
     with pytest.raises(InputError) as refused:
         check()
     assert message in str(refused.value)
+
+
+def test_a_baseline_given_by_values_is_taken_in_the_same_variant():
+    found = baselines_of(variants={"a": {}, "b": {"model": "mlp"}}, grid={RATE: [1, 2]}, baseline={RATE: 1})
+    assert found["b learning_rate=2"] == ["b learning_rate=1"]
+
+
+@pytest.mark.parametrize("axis", ["strategy", "strategy.type"])
+@pytest.mark.parametrize("fixed", ["FedBuff", {"type": "FedBuff"}])
+def test_a_variant_keeps_its_type_however_it_is_written(axis, fixed):
+    settings = settings_of(variants={"a": {"strategy": fixed}}, grid={axis: ["FedAvg", "FedAsync"]})
+    assert [each.strategy.type for each in settings.values()] == ["FedBuff"]

@@ -1,0 +1,54 @@
+"""SQLite refuses a transaction that reads and then writes, if another wrote between. Prefect then answers 503.
+
+Its client tries again after seconds, and its pages not at all, so the form's Submit would fail on a busy server.
+"""
+
+import contextlib
+from collections import deque
+from contextvars import ContextVar
+from typing import Any
+
+import sqlalchemy
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_is_second_try = ContextVar("is_second_try", default=False)
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "before_cursor_execute", retval=True)
+def _lock_first(connection: Any, cursor: Any, statement: str, parameters: Any, *_: Any) -> tuple[str, Any]:
+    return "BEGIN IMMEDIATE" if statement == "BEGIN DEFERRED" and _is_second_try.get() else statement, parameters
+
+
+def retrying(app: ASGIApp) -> ASGIApp:
+    """A refused request runs once more, and then takes the write lock before it reads."""
+
+    async def patient(scope: Scope, receive: Receive, send: Send) -> None:
+        received, refused = deque[Message](), False
+
+        async def receive_and_keep() -> Message:
+            received.append(message := await receive())
+            return message
+
+        async def receive_again() -> Message:
+            return received.popleft() if received else await receive()
+
+        async def send_unless_refused(message: Message) -> None:
+            nonlocal refused
+            refused |= message.get("status") == 503
+            if not refused:
+                await send(message)
+
+        if scope["type"] != "http":
+            await app(scope, receive, send)
+            return
+        try:
+            await app(dict(scope), receive_and_keep, send_unless_refused)
+        except Exception:
+            if not refused:
+                raise
+        if refused:
+            with contextlib.ExitStack() as stack:
+                stack.callback(_is_second_try.reset, _is_second_try.set(True))
+                await app(scope, receive_again, send)
+
+    return patient
