@@ -9,7 +9,8 @@ from fedloom.data import limits
 from fedloom.data.files import File, Progress, is_litter
 from fedloom.data.folders import cache_folder, draft_in
 from fedloom.errors import InputError, RunError
-from fedloom.store import Store, filesystem
+from fedloom.patience import patiently
+from fedloom.store import Store, _is_outage, filesystem
 
 _COPIERS = 8
 
@@ -45,7 +46,7 @@ def _objects(url: str, option: str) -> dict[str, dict[str, Any]]:
     from botocore.exceptions import BotoCoreError, NoCredentialsError, ParamValidationError
 
     try:
-        return dict(filesystem(url).find(url.rstrip("/"), detail=True))
+        return dict(patiently(lambda: filesystem(url).find(url.rstrip("/"), detail=True), url, _is_outage))
     except (FileNotFoundError, ParamValidationError, ValueError):
         return {}
     except (PermissionError, NoCredentialsError) as error:

@@ -105,7 +105,7 @@ class Survey:
             rows = numbers[start : start + len(block.lines)]
             with np.errstate(over="ignore"):
                 rows[:] = numbers_of(block.values, mark)[block.codes]
-            for row, at in np.argwhere(np.isinf(rows) & is_numeric)[:1]:
+            for row, at in np.argwhere((np.abs(rows) > 1e38) & is_numeric)[:1]:
                 raise InputError(
                     f"{table.place(block.lines[row])}: '{names[at]}' is "
                     f"{block.values[block.codes[row, at]].as_py()!r}, which is too large, or is no number "
@@ -122,24 +122,31 @@ class Survey:
     ) -> Iterator[tuple[Table, str, Block]]:
         columns = [self.columns[name] for name in names if name in numeric]
         for number, table in enumerate(self.tables):
-            mark = "." if table.separator is None else decimal or _decimal_mark(table, number, columns)
+            mark = "." if table.separator is None else decimal or self._decimal_mark(number, columns)
             yield from ((table, mark, block) for block in table.blocks(names))
 
+    def _decimal_mark(self, number: int, columns: list[Column]) -> str:
+        """The mark that the file's numbers show, or else those of the files with its separator.
 
-def _decimal_mark(table: Table, number: int, columns: list[Column]) -> str:
-    """The mark that the file's numbers show. 1,234 shows neither, nor does 1.234 between semicolons."""
-    counts = sum((column.counts[number] for column in columns), np.zeros(len(Kind)))
-    if counts[Kind.POINT] or counts[Kind.COMMA]:
-        return "," if counts[Kind.COMMA] > counts[Kind.POINT] else "."
-    doubtful = [Kind.COMMA_OR_THOUSANDS, *([Kind.POINT_OR_THOUSANDS] if table.separator == ";" else [])]
-    for column in columns:
-        for kind in doubtful:
-            if example := column.examples.get((number, kind)):
+        1,234 shows neither mark, nor does 1.234 between semicolons.
+        """
+        separator = self.tables[number].separator
+        counts = sum((column.counts for column in columns), np.zeros((len(self.tables), len(Kind))))
+        points, commas = counts[number, [Kind.POINT, Kind.COMMA]]
+        if points or commas:
+            return "," if commas > points else "."
+        points, commas = counts[[table.separator == separator for table in self.tables]].sum(0)[
+            [Kind.POINT, Kind.COMMA]
+        ]
+        if bool(points) != bool(commas):
+            return "," if commas else "."
+        for kind in [Kind.COMMA_OR_THOUSANDS, *([Kind.POINT_OR_THOUSANDS] if separator == ";" or commas else [])]:
+            for example in filter(None, (column.examples.get((number, kind)) for column in columns)):
                 raise InputError(
                     f"{example}, and nothing shows whether that mark is for decimals or for thousands. "
                     'Write it another way or, for a data source, set data.source.decimal to "," or ".".'
                 )
-    return "."
+        return "."
 
 
 def _places(block: Block, column: int, seen: dict[str, int]) -> Array:

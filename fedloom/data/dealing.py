@@ -33,7 +33,9 @@ class Hand:
 
 def partition_of(data: DataOptions, dataset: Dataset) -> Partition:
     has_users = dataset.train.users is not None
-    how = data.partition or (Natural() if has_users else Iid(clients=min(Iid().clients, len(dataset.train))))
+    how = data.partition or (
+        Natural() if has_users else Iid(clients=min(Iid().clients, max(1, len(dataset.train) // 10)))
+    )
     if isinstance(how, Natural) and not has_users:
         raise InputError(f"data.partition: natural needs users, and this {data.source.type} source has none. Use iid.")
     if dataset.task != "classification" and not isinstance(how, Natural | Iid | Zipf):

@@ -41,6 +41,10 @@ def fetch_source(source: Source, progress: Progress) -> Fetched:
     test_files: tuple[File, ...] = ()
     if test_path := getattr(source, "test_path", None):
         test_files = wanted(_list(test_path, _TEST_PATH, progress), test_path, _TEST_PATH)
+        tested = {file.path.resolve() for file in test_files}
+        files = tuple(file for file in files if file.path.resolve() not in tested)
+        if not files:
+            raise InputError(f"{_TEST_PATH} holds all the training data. Give other files, or use data.test_split.")
     tokenizer = _tokenizer(source.tokenizer, progress) if isinstance(source, Text) else None
 
     hashes = [[(file.name, _hash(file)) for file in group] for group in (files, test_files)]

@@ -5,6 +5,7 @@ import hashlib
 import io
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -117,17 +118,23 @@ def is_about_the_data(name: str) -> bool:
     return plain_name(name).stem.lower() in ("readme", "license", "licence")
 
 
-def _splits_named(name: str) -> frozenset[str]:
-    return frozenset(re.findall("[a-z]+", name.lower())) & _SPLIT_WORDS
+def _words(name: str) -> list[str]:
+    """TrainData_2.csv is train, data, 2, csv."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\W\d_]+", name)]
+
+
+def _without_splits(name: str) -> tuple[str, ...]:
+    return tuple(word for word in _words(name) if word not in _SPLIT_WORDS)
 
 
 def refuse_mixed_splits(names: list[str], location: str) -> None:
-    """A folder of train.csv and test.csv is not two clients, nor are train/ and test/ two classes."""
-    named = [name for name in names if _splits_named(name)]
-    if len({_splits_named(name) for name in named}) > 1:
+    """A folder of patients.csv and test.csv is not two clients, nor are train/ and test/ two classes."""
+    splits = {name: frozenset(_words(name)) & _SPLIT_WORDS for name in names}
+    held_out = [name for name in names if splits[name] - {"train", "training"}]
+    if held_out and len({*splits.values()}) > 1:
         raise InputError(
-            f"data.source.path: {location} holds {some(named)}, which look like a split into training and "
-            "test data. Give the one as path, and the other as test_path."
+            f"data.source.path: among the training data in {location}, the name of {some(held_out)} suggests "
+            "held-out data. Give it as test_path, move it out, or rename it."
         )
 
 
@@ -143,5 +150,9 @@ def users_by_file(fetched: Fetched) -> tuple[list[str], list[int]]:
     if len(numbers) < len(stems):
         twins = [file for file, stem in zip(fetched.files, stems, strict=True) if stems.count(stem) > 1]
         raise InputError(f"{twins[0]} and {twins[1]} would be two clients of one name. Remove or rename one.")
-    tested = [numbers.get(str(plain_name(file.name).with_suffix("")), -1) for file in fetched.test_files]
+    # a_test.csv belongs with a_train.csv.
+    bare = Counter(map(_without_splits, stems))
+    partners = {words: numbers[stem] for stem in stems if bare[words := _without_splits(stem)] == 1}
+    test_stems = (str(plain_name(file.name).with_suffix("")) for file in fetched.test_files)
+    tested = [numbers.get(stem, partners.get(_without_splits(stem), -1)) for stem in test_stems]
     return stems if len(stems) > 1 else [], [*numbers.values(), *tested]

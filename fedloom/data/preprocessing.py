@@ -108,7 +108,7 @@ def _table(features: list[dict[str, Any]], raw: Any) -> Array:
         numbers = numbers_of(pa.array([cell.replace(",", "?") for cell in cells], pa.string()), ".")
         for row in np.flatnonzero(np.isinf(numbers))[:1]:
             raise InputError(f"Row {row} of '{name}' is {cells[row]!r}. Give a number, with a decimal point.")
-        columns.append(numbers.astype(np.float32))
+        columns.append(numbers)
     return Encoder(features, texts)(np.column_stack(columns))
 
 

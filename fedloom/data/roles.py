@@ -64,16 +64,18 @@ def classes(
     return labels, y
 
 
-def names_of(cells: Cells, places: Array, name: str, notes: list[str]) -> list[str]:
-    """The values of a column that says who or what a row belongs to."""
-    names = cells.texts[name]
+def names_of(cells: Cells, places: Array, name: str, notes: list[str]) -> tuple[list[str], Array]:
+    """The values of a column that says who or what a row belongs to, and which of them each row has."""
+    numbers: dict[str, int] = {}
+    merged = [numbers.setdefault(category_of(text) or text, len(numbers)) for text in cells.texts[name]]
+    names, places = list(numbers), np.array(merged)[places.astype(np.int64)]
     refuse_missing(cells, np.isin(places, [at for at, text in enumerate(names) if text in ("", "?")]), name)
     # NA may be North America, and Null a surname. A word among numbers may be a slip, or a guest.
     kinds = kinds_of(pa.array(names))
     odd = kinds != Kind.WHOLE if np.mean(kinds == Kind.WHOLE) > 0.5 else kinds == Kind.MISSING
     if doubtful := [repr(names[at]) for at in np.flatnonzero(odd)]:
         notes.append(f"In '{name}', these look out of place, but are taken as names: {some(doubtful)}.")
-    return names
+    return names, places
 
 
 def lookalikes(values: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ import numpy as np
 from fedloom.data.dataset import Dataset, Encoding
 from fedloom.data.dealing import Hand, deal, partition_of
 from fedloom.data.shards import CLIENT_NAMES, FORMAT, MANIFEST, SPLITS, Spec
-from fedloom.data.wording import some
+from fedloom.data.wording import count, some
 from fedloom.numeric import Array
 from fedloom.options.data import DataOptions, Natural
 
@@ -56,12 +56,16 @@ def _write_rows(path: Path, array: Array, rows: Array, encode: Callable[[Array],
 def _split_notes(data: DataOptions, dataset: Dataset, train: Hand, validation: Hand, test: Hand) -> Iterator[str]:
     if dataset.test is not None and data.test_split not in (0, DataOptions().test_split):
         yield "data.test_split is not used, because this source has a test set of its own."
-    for name, hand, fraction in (
-        ("validation", validation, data.validation_split),
-        ("test", test, data.test_split),
-    ):
+    by_client = test.source.users is not None and isinstance(partition_of(data, dataset), Natural)
+    if by_client and (strays := len(test.rows) - test.sizes.sum()):
+        yield f"Only the pooled metrics include the {count(strays, 'test row')} of no training client."
+    kept = len(train.rows)
+    for name, hand, fraction in ("validation", validation, data.validation_split), ("test", test, data.test_split):
+        kept += len(hand.rows)
         if fraction and not len(hand.rows):
             yield f"There are no {name} rows: no client has enough examples to spare one. Use fewer clients."
+        elif hand.source is train.source and abs((share := len(hand.rows) / kept) - fraction) > max(0.05, fraction / 2):
+            yield f"The {name} rows are {share:.0%}, not {fraction:.0%}, because each client's share is rounded."
         if dataset.task == "classification":
             unseen = np.setdiff1d(hand.source.y[hand.rows], train.source.y[train.rows]) if len(hand.rows) else []
             if len(unseen):

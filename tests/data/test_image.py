@@ -99,6 +99,11 @@ def test_train_and_test_folders_are_not_classes(source, tmp_path):
     assert read(source, path=train, test_path=test).test.y.tolist() == [0, 1]
 
 
+def test_a_test_folder_among_the_class_folders_is_no_class(source):
+    held = write(source["path"] / "test/red/c.png", saved(Image.new("RGB", (2, 2)))).parents[1]
+    assert read(source, test_path=held).labels == ("Blue", "red")
+
+
 def test_the_saved_preprocessing_takes_paths_pictures_and_arrays(source):
     shards = read(source)
     encode = preprocessor(shards.preprocessing, shards.spec, shards.divisor)

@@ -103,6 +103,11 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
     assert cause in refusal(leaf(tmp_path, {"a.json": text}))
 
 
+def test_one_odd_test_label_does_not_turn_classes_into_quantities(tmp_path):
+    files = {"train.json": leaf_json(users([1])), "test.json": leaf_json({"u1": ([[1, 2]], [0.5])})}
+    assert "a test label is 0.5" in refusal(leaf(tmp_path, files))
+
+
 def test_the_stream_agrees_with_json_wherever_a_block_ends(monkeypatch):
     values = [123456.789e-3, 'a \\" é ]' * 20, [1, [2.5, None]], {"k": True}, -7] * 5
     text = json.dumps({"skipped": values, "kept": values})

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,6 +53,18 @@ def test_an_object_is_copied_once_and_again_when_it_changes(bucket, monkeypatch)
     Store(bucket).write("sites/a.csv", FILES["a.csv"].replace(b"3", b"9"))
     assert load(table(f"{bucket}/sites")).digest != first
     assert copied == ["a.csv"]
+
+
+def test_an_outage_is_waited_out(bucket, monkeypatch):
+    find, outages = filesystem(bucket).find, [ConnectionError()]
+
+    def flaky(*given, **options):
+        if outages:
+            raise outages.pop()
+        return find(*given, **options)
+
+    monkeypatch.setattr(buckets, "filesystem", lambda url: SimpleNamespace(find=flaky))
+    assert (load(table(f"{bucket}/sites")).clients, outages) == (2, [])
 
 
 def test_a_wrong_key_bucket_or_secret_is_bad_input(bucket, monkeypatch):

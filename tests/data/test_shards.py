@@ -34,6 +34,20 @@ def test_splits_are_per_client_disjoint_and_never_take_the_last_row():
     assert shards.test.x[:29, 0].tolist() != list(range(71, 100))
 
 
+def test_interleaved_users_keep_their_own_rows_in_every_split():
+    rows = np.arange(70)
+    shards = load_data(Data((rows, rows % 2), clients=rows % 7), validation_split=0.25)
+    for split in shards.train, shards.validation, shards.test:
+        assert (split.x[:, 0] % 7).tolist() == np.repeat(np.arange(7), split.sizes).tolist()
+
+
+def test_the_default_partition_leaves_room_for_the_split_and_a_distorted_one_is_noted():
+    data = Data((np.arange(200), np.arange(200) % 2))
+    shards = load_data(data)
+    assert (shards.clients, len(shards.test), shards.notes) == (20, 40, ())
+    assert "50%, not 20%" in load_data(data, partition={"clients": 100}).notes[0]
+
+
 def test_data_seed_overrides_the_runs():
     data = numbered_rows([50])
     assert content(load_data(data, seed=1)) != content(load_data(data, seed=2))

@@ -66,6 +66,7 @@ VARIANTS = {
     "headers in capitals": f"{HEADER.upper()}\n{BODY}",
     "a wrapped header": CLEAN.replace("weight", '"weight\nin kg"'),
     "accents as a Mac writes them": CLEAN.replace("Köln", "Ko\u0308ln", 1),
+    "a space after a quote": CLEAN.replace("Köln,", '"Köln" ,'),
     "a repeated header": CLEAN.replace("a,20", f"{HEADER}\na,20"),
     "a comma at each line's end": CLEAN.replace("\n", ",\n"),
     "question marks": CLEAN.replace(",,", ",?,"),
@@ -112,6 +113,12 @@ def test_the_size_of_a_block_does_not_matter(tmp_path, monkeypatch):
         (CLEAN.encode() + b"a,1,1,K\xf6ln,no\n", {}, "mixes them"),
         (CLEAN + "Total,200,1357.5,,3\n", {}, "line 8 looks like a total"),
         (CLEAN.replace("55.5,Genève", "55.5,genève"), {}, "both 'Genève' and 'genève'"),
+        (CLEAN + "Total,200,1357.5,,3\nMean,40,271.5,,0\n", {}, "line 8 looks like a total"),
+        (BODY, {"output_column": "yes"}, "If that is no header"),
+        (BODY, {"output_column": "no"}, "If that is no header"),
+        (BODY, {"output_column": "30"}, "If that is no header"),
+        (BODY, {"output_column": "90.5"}, "If that is no header"),
+        ("place,label\n" + "a,no\nb,yes\n" * 3, {"column_names": ["site", "ill"]}, "line 1 looks like a header"),
         (HEADER, {}, "no rows"),
         ("", {}, "is empty"),
         (b"PK\x03\x04", {}, "Save it as CSV"),
@@ -193,6 +200,53 @@ def test_the_saved_preprocessing_repeats_the_training_rows(tmp_path):
         encode(frame.drop(columns="age"))
     with pytest.raises(ValueError, match="'weight' is '1,234'"):
         encode(frame.assign(weight="1,234"))
+
+
+def test_a_test_file_inside_the_training_folder_is_not_trained_on(tmp_path):
+    held = write(tmp_path / "held.csv", CLEAN)
+    source = table(tmp_path, test_path=held)
+    assert len(load(source | {"path": tmp_path}).train) == 6
+    assert "holds all the training data" in refusal(source | {"path": held})
+
+
+@pytest.mark.parametrize("names", [("TrainData", "TestData"), ("patients", "patients_test")])
+def test_a_file_named_as_test_data_is_no_client(tmp_path, names):
+    for name in names:
+        write(tmp_path / f"{name}.csv", CLEAN)
+    assert f"{names[1]}.csv suggests held-out" in refusal({"type": "tabular", "path": tmp_path, "output_column": "ill"})
+
+
+def test_test_rows_find_their_client_or_are_noted(tmp_path):
+    for name in "a_train", "b_train", "held/b_test", "held/c_test":
+        write(tmp_path / "files" / f"{name}.csv", "x,ill\n1,no\n2,yes\n")
+    shards = load(
+        {"type": "tabular", "path": tmp_path / "files", "test_path": tmp_path / "files/held", "output_column": "ill"}
+    )
+    assert shards.test.sizes.tolist() == [0, 2]
+    assert "2 test rows of no training client" in shards.notes[-1]
+    held = write(tmp_path / "held.csv", "site,x,ill\n2.0,1,no\n")
+    shards = read(tmp_path, "site,x,ill\n1,1,no\n2,1,yes\n1.0,2,no\n", test_path=held)
+    assert (shards.train.sizes.tolist(), shards.test.sizes.tolist()) == ([2, 1], [0, 1])
+
+
+def test_a_file_that_shows_no_decimal_mark_takes_that_of_the_others(tmp_path):
+    held = write(tmp_path / "held.tsv", "site\tx\till\na\t1.200\tno\n")
+    shards = read(tmp_path, "site\tx\till\na\t1.200\tno\na\t0,5\tyes\n", test_path=held)
+    assert shards.test.x.tolist() == shards.train.x[:1].tolist()
+
+
+def test_large_numbers_that_lie_close_stay_apart(tmp_path):
+    shards = read(tmp_path, "site,x,ill\n" + "".join(f"a,{1_700_000_000 + n},{n % 2}\n" for n in range(60)))
+    assert len({*shards.train.x[:, 0]}) == 60
+
+
+def test_sparse_rows_long_cells_and_numbered_headers_are_read_and_titles_noted(tmp_path):
+    sparse = read(tmp_path, "a,yes,,,,\na,no,1,2,3,4\n", column_names=["site", "ill", *"wxyz"])
+    assert len(sparse.train) == 2
+    assert len(read(tmp_path, CLEAN.replace("Zürich", "z" * 200_000), input_columns=["age"]).train) == 6
+    assert len(load(table(tmp_path, "0,1,2\n5,6,2\n7,8,0\n", output_column=2), test_split=0).train) == 2
+    assert load(table(tmp_path, "x,y\n1,y\n2,n\n", output_column="y")).labels == ("n", "y")
+    assert "Skipped 2 lines above" in read(tmp_path, VARIANTS["a title"]).notes[0]
 
 
 def test_real_titanic(real_data):

@@ -23,8 +23,8 @@ def read(source: Interactions, fetched: Fetched, seed: int) -> Dataset:
     refuse_mixed_splits([file.name for file in fetched.files], source.path)
     fields = [source.user_column, source.item_column, *source.categorical_columns]
     output = source.output_column
-    notes: list[str] = []
     tables = [open_table(file, [*fields, output], source.column_names) for file in fetched.files]
+    notes = [note for table in tables for note in table.notes()]
     times = [name for name in tables[0].names if key_of(name) in ("time", "timestamp") and name not in fields]
     time = source.time_column or next(iter(times), None) if source.hold_out_last else None
     names = [*fields, output, *filter(None, [time])]
@@ -44,7 +44,9 @@ def read(source: Interactions, fetched: Fetched, seed: int) -> Dataset:
         y = roles.targets(cells, columns[output], output)
     else:
         labels, y = roles.classes(cells, columns[output], output)
-    values = {name: roles.names_of(cells, columns[name], name, notes) for name in fields[:2]}
+    values = {}
+    for name in fields[:2]:
+        values[name], columns[name] = roles.names_of(cells, columns[name], name, notes)
     values |= {name: [category_of(text) for text in cells.texts[name]] for name in fields[2:]}
     assigned = assign_ids(values, source.table_rows, stream(seed, "ids"))
     x = np.column_stack(

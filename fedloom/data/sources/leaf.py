@@ -69,7 +69,7 @@ def read(source: Leaf, fetched: Fetched, seed: int) -> Dataset:
     assert users is not None
     if source.clients:
         rows = Rows(rows.x[users >= 0], rows.y[users >= 0], users[users >= 0])
-    return replace(dataset, train=rows, user_names=names, notes=[*notes, *alphabet.notes()])
+    return replace(dataset, train=rows, user_names=names, notes=[*notes, *dataset.notes, *alphabet.notes()])
 
 
 def _described(parts: list[Rows], train: LeafRows, alphabet: Alphabet, path: str) -> Dataset:
@@ -85,9 +85,13 @@ def _described(parts: list[Rows], train: LeafRows, alphabet: Alphabet, path: str
         )
     y = np.concatenate([rows.y for rows in parts])
     # Some converters write the class 5 as 5.0.
-    if (y != y.round()).any():
+    fractions = y[y != y.round()]
+    if (parts[0].y != parts[0].y.round()).any():
         parts = [replace(rows, y=rows.y[:, None]) for rows in parts]
-        return dataset(task="regression", divisor=255 if train.is_pixels else 1)
+        note = f"y is taken as a quantity, since it holds {fractions[0]:g}."
+        return dataset(task="regression", divisor=255 if train.is_pixels else 1, notes=[note])
+    if len(fractions):
+        raise InputError(f"{path}: a test label is {fractions[0]:g}, but the training labels are classes. Mend it.")
     if y.min() < 0 or y.max() >= limits.CLASSES:
         raise InputError(f"{path} holds the label {y.min() if y.min() < 0 else y.max():g}. Number the classes from 0.")
     x = parts[0].x

@@ -30,7 +30,7 @@ def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
     others = [source.output_column, *filter(None, [source.client_column])]
     needed = [*others, *(source.input_columns or [])]
     tables = [open_table(file, needed, source.column_names) for file in fetched.files + fetched.test_files]
-    notes: list[str] = []
+    notes = [note for table in tables for note in table.notes()]
     inputs = _input_names(source, tables[: len(fetched.files)], others, notes)
 
     survey = Survey(tables, inputs + others)
@@ -40,7 +40,7 @@ def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
         numeric.add(source.output_column)
         if not task:
             notes.append(f"'{source.output_column}' is taken as a quantity. For classes, set data.source.task.")
-    cells = survey.convert(inputs + others, numeric, source.decimal, np.float32)
+    cells = survey.convert(inputs + others, numeric, source.decimal, np.float64)
 
     x, output = cells.numbers[:, : len(inputs)], cells.numbers[:, len(inputs)]
     end = cells.ends[len(fetched.files) - 1]  # of the training rows
@@ -56,8 +56,8 @@ def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
             )
 
     if source.client_column:
-        users = cells.numbers[:, -1].astype(np.int64)
-        names = roles.names_of(cells, users, source.client_column, notes)[: users[:end].max() + 1]
+        names, users = roles.names_of(cells, cells.numbers[:, -1], source.client_column, notes)
+        names = names[: users[:end].max() + 1]
         if pairs := [f"{first!r} and {second!r}" for first, second in roles.lookalikes(names)]:
             notes.append(f"These look alike, but are kept apart as clients: {some(pairs)}.")
         users[users >= len(names)] = -1
