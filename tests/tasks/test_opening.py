@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 from distributed import KilledWorker
@@ -80,7 +81,7 @@ def test_a_task_that_kills_every_worker_is_tried_again_and_then_named(site, monk
 
     def kill():
         attempts.append(1)
-        raise KilledWorker("train", None, allowed_failures=3)
+        raise KilledWorker("train", SimpleNamespace(address="tcp://127.0.0.1:1"), allowed_failures=3)
 
     at_round(2, monkeypatch, kill)
     with pytest.raises(RunError, match="4 workers died on one task, perhaps for lack of memory"):
