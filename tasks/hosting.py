@@ -68,7 +68,8 @@ class DaskHost(Generic[T]):
 
     def call(self, method: Callable[..., R], *inputs: Any, **arguments: Any) -> Watched[R]:
         call = functools.partial(_visit, self._key, functools.partial(method, **arguments))
-        return self._submit(method.__name__, call, inputs)
+        watched: Watched[R] = self._submit(method.__name__, call, inputs)
+        return watched
 
     def close(self) -> None:
         self._actor.release()
