@@ -103,7 +103,7 @@ class _Notes:
 class _Recorder(TorchDispatchMode):
     def __init__(self, held_back: Collection[int] | None) -> None:
         """Embeddings are counted in the order in which they are built. None holds back all."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.places: dict[nn.Module, int] = {}
         self._held_back, self._count = held_back, itertools.count()
         self._notes: dict[int, _Notes] = {}
