@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 .PHONY: demo test test-system lint docs benchmark install constraints
 
 demo: install
-	$(BIN)/fedloom run examples/synthetic.yaml
+	$(BIN)/fedloom sweep examples/sweeps/stragglers.yaml
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not system"

@@ -14,6 +14,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
+from prefect.runtime import task_run
 from prefect.utilities.annotations import quote
 
 P = ParamSpec("P")
@@ -26,18 +27,14 @@ _last_ended: deque[UUID] = deque(maxlen=1)
 def step(label: str | Callable[..., str] | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """A task whose arguments Prefect does not hash and whose result it does not store: we have our own caches."""
 
-    def note(task: Any, task_run: Any, state: Any) -> None:
-        _last_ended.append(task_run.id)
-
     def declare(function: Callable[P, T]) -> Callable[P, T]:
-        as_task: Any = task(
-            task_run_name=label or function.__name__,
-            cache_policy=NO_CACHE,
-            persist_result=False,
-            on_completion=[note],
-            on_failure=[note],
-        )
-        declared = as_task(function)
+        @task(task_run_name=label or function.__name__, cache_policy=NO_CACHE, persist_result=False)
+        @functools.wraps(function)
+        def declared(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            finally:
+                _last_ended.append(UUID(task_run.id))
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
