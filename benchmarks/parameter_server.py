@@ -1,18 +1,14 @@
 """What the parameter server learns and saves on MovieTweetings, and how a round's cost follows the table's size.
 
-    python benchmarks/parameter_server.py DATA_FOLDER [movies] [size]
+    python -m benchmarks.parameter_server DATA_FOLDER [movies] [size]
 
 The folder holds movietweetings_100k/ratings.dat. `size` needs 4 GB of memory and 5 GB of temporary disk space.
 """
 
-import argparse
 import contextlib
-import json
-import os
 import resource
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -20,6 +16,7 @@ from typing import Any
 import numpy as np
 
 import fedloom
+from benchmarks.command import measure_each
 from fedloom.data.preparation import prepare
 from fedloom.engine.run import Run
 from fedloom.options.loading import load_experiment
@@ -103,21 +100,6 @@ def size(data: Path, rounds: int = 30) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    # `size` comes first, since the driver's peak memory is the whole process's.
-    measurements = {each.__name__: each for each in (size, movies)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help="default: all")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(measurements):
-        parser.error(f"there is no {unknown.pop()}. Choose from: {', '.join(measurements)}")
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["FEDLOOM_HOME"] = home
-        for name, measure in measurements.items():
-            if name in (arguments.names or measurements):
-                print(json.dumps({name: measure(arguments.data.resolve())}), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    # `size` comes first, since the driver's peak memory is the whole process's.
+    measure_each(__doc__, size, movies)

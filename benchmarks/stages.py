@@ -1,18 +1,17 @@
 """What masking, robust rules and example-level privacy cost and achieve on real data.
 
-    python benchmarks/stages.py DATA_FOLDER [cost] [masking] [defences] [hospitals]
+    python -m benchmarks.stages DATA_FOLDER [cost] [masking] [defences] [hospitals]
 
 The folder holds mnist/ and heart_disease/, as docs/data.md describes.
 """
 
-import argparse
-import json
 import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 import fedloom
+from benchmarks.command import measure_each
 from fedloom.data.preparation import prepare
 from fedloom.engine.run import Run
 from fedloom.options.loading import load_experiment
@@ -87,17 +86,5 @@ def hospitals(data: Path) -> dict[str, Any]:
     return figures
 
 
-def main() -> None:
-    measurements = {each.__name__: each for each in (cost, masking, defences, hospitals)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help="default: all")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(measurements):
-        parser.error(f"there is no {unknown.pop()}. Choose from: {', '.join(measurements)}")
-    for name in arguments.names or measurements:
-        print(json.dumps({name: measurements[name](arguments.data.resolve())}), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    measure_each(__doc__, cost, masking, defences, hospitals)
