@@ -103,7 +103,7 @@ def test_a_run_from_the_form_reaches_mlflow(up, page, folder):
     run = up.runs("fedloom")["my first run"]
     chosen = [run.data.params[name] for name in ("strategy.type", "strategy.buffer_size", "data.source.users")]
     assert (run.info.status, chosen) == ("FINISHED", ["FedBuff", "2", "30"])
-    page.goto(page.get_by_role("link", name="Open this run in MLflow").get_attribute("href"))
+    page.goto(page.get_by_role("link", name="Open this run in MLflow", exact=True).get_attribute("href"))
     expect(page.get_by_text(run.info.run_id).first).to_be_visible()
     page.goto("about:blank")
 
