@@ -8,6 +8,7 @@ Each phone is of one of FLASH's three tiers and on one of its measured networks,
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,7 @@ def population(networks: pd.DataFrame, devices: int, seed: int) -> pd.DataFrame:
     tier = random.choice(len(PHONES), devices, p=PHONES / PHONES.sum())
     network = networks.iloc[random.integers(len(networks), size=devices)]
 
-    def around(mean, deviation):
+    def around(mean: Any, deviation: Any) -> Any:
         return np.maximum(random.normal(mean, deviation), SLOWEST_SHARE_OF_MEAN * np.asarray(mean))
 
     columns = {"ms_per_example": around(BATCH_MS[tier], BATCH_MS_DEVIATION[tier]) / BATCH_SIZE}

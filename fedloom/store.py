@@ -130,7 +130,7 @@ class Store:
                     raise plainer from error
                 raise
 
-        return attempt() if self.is_local else patiently(attempt, f"The store {_bucket_of(self.url)}", _is_outage)
+        return attempt() if self.is_local else patiently(attempt, f"The store {_bucket_of(self.url)}", is_outage)
 
     def _explain(self, error: Exception, path: str) -> Exception | None:
         number = error.errno if isinstance(error, OSError) else None
@@ -186,7 +186,7 @@ def _explain_s3(error: Exception, path: str) -> Exception | None:
     return None
 
 
-def _is_outage(error: BaseException) -> bool:
+def is_outage(error: BaseException) -> bool:
     import aiohttp
     from botocore import exceptions
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
@@ -55,7 +56,7 @@ def started(files: list[Path], ports: dict[str, int], workers: int | None, devic
         if len(set(free.values())) < len(free):
             raise InputError(f"Give {', '.join(_FLAGS.values())} a port each.")
 
-        starters = {PREFECT: lambda port: embedded_prefect(port, with_ui=True), MLFLOW: mlflow_server}
+        starters: dict[str, Any] = {PREFECT: lambda port: embedded_prefect(port, with_ui=True), MLFLOW: mlflow_server}
         servers = {name: stack.enter_context(start(free[name])) for name, start in starters.items() if name in free}
         addresses |= {name: server.url for name, server in servers.items()}
         children = [server.child for server in servers.values()]

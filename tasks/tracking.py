@@ -127,8 +127,8 @@ class Tracker:
         return cls(uri, run_id, where, {})
 
     @classmethod
-    def reopen(cls, uri: str, run_id: str) -> Self:
-        def reopen(client: MlflowClient) -> Self:
+    def reopen(cls, uri: str, run_id: str) -> "Tracker":
+        def reopen(client: MlflowClient) -> Tracker:
             run = client.get_run(run_id)
             if client.get_experiment(run.info.experiment_id).lifecycle_stage == "deleted":
                 client.restore_experiment(run.info.experiment_id)

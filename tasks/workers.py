@@ -10,7 +10,7 @@ from pathlib import Path
 import dask
 from distributed import Client, KilledWorker
 from distributed.client import ClosedClientError
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from fedloom.data.shards import MANIFEST, Shards
 from fedloom.errors import InputError, RunError, StateLost

@@ -10,7 +10,7 @@ from fedloom.data.files import File, Progress, is_litter
 from fedloom.data.folders import cache_folder, draft_in
 from fedloom.errors import InputError, RunError
 from fedloom.patience import patiently
-from fedloom.store import Store, _is_outage, filesystem
+from fedloom.store import Store, filesystem, is_outage
 
 _COPIERS = 8
 
@@ -46,7 +46,7 @@ def _objects(url: str, option: str) -> dict[str, dict[str, Any]]:
     from botocore.exceptions import BotoCoreError, NoCredentialsError, ParamValidationError
 
     try:
-        return dict(patiently(lambda: filesystem(url).find(url.rstrip("/"), detail=True), url, _is_outage))
+        return dict(patiently(lambda: filesystem(url).find(url.rstrip("/"), detail=True), url, is_outage))
     except (FileNotFoundError, ParamValidationError, ValueError):
         return {}
     except (PermissionError, NoCredentialsError) as error:

@@ -43,7 +43,7 @@ def partition(how: options.Partition, labels: Array, rng: np.random.Generator) -
 
 def ranks(sizes: Array) -> Array:
     """Each row's place within its group, for groups of these sizes laid end to end."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return np.asarray(np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes))
 
 
 def _runs(sizes: Array) -> Array:

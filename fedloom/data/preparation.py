@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from fedloom.data.dataset import Dataset
 from fedloom.data.fetching import fetch_source
 from fedloom.data.files import Fetched, Progress, silently
 from fedloom.data.folders import built_once
@@ -26,6 +28,7 @@ def fetch(data: DataOptions, store: Store, progress: Progress | None = None) -> 
 def shard(data: DataOptions, seed: int, fetched: Fetched, store: Store) -> Shards:
     """Read, partition and split, unless the store already has the result. `seed` is the run's."""
     seed = seed if data.seed is None else data.seed
+    read: Callable[[], Dataset]
     if isinstance(data.source, PythonSource):
         # A function may read anything, so only what it returns tells whether the data has changed.
         dataset = python.read(data.source)

@@ -56,7 +56,7 @@ def _pictures(shape: tuple[int, ...], raw: Any) -> Array:
 
     from fedloom.data.pictures import Unreadable, pixels_of, read_pixels
 
-    picture = str | PathLike | Image.Image
+    picture = (str, PathLike, Image.Image)
     raw = [raw] if isinstance(raw, picture) else raw
     if not (len(raw) and all(isinstance(each, picture) for each in raw)):
         return _arrays(Spec(shape, 0, "classification"), 255, raw)
@@ -66,7 +66,7 @@ def _pictures(shape: tuple[int, ...], raw: Any) -> Array:
             pixels.append(pixels_of(each, shape) if isinstance(each, Image.Image) else read_pixels(Path(each), shape))
         except Unreadable as cause:
             raise InputError(f"Cannot read {each} ({cause}).") from None
-    return np.stack(pixels) / np.float32(255)
+    return np.asarray(np.stack(pixels) / np.float32(255))
 
 
 def _text(encode: Callable[[str], Array], spec: Spec, raw: Any) -> Array:

@@ -66,8 +66,8 @@ def _split_notes(data: DataOptions, dataset: Dataset, train: Hand, validation: H
             yield f"There are no {name} rows: no client has enough examples to spare one. Use fewer clients."
         elif hand.source is train.source and abs((share := len(hand.rows) / kept) - fraction) > max(0.05, fraction / 2):
             yield f"The {name} rows are {share:.0%}, not {fraction:.0%}, because each client's share is rounded."
-        if dataset.task == "classification":
-            unseen = np.setdiff1d(hand.source.y[hand.rows], train.source.y[train.rows]) if len(hand.rows) else []
+        if dataset.task == "classification" and len(hand.rows):
+            unseen = np.setdiff1d(hand.source.y[hand.rows], train.source.y[train.rows])
             if len(unseen):
                 labels = some(repr(dataset.labels[label]) for label in unseen)
                 yield f"Labels in the {name} rows that no training row has: {labels}."

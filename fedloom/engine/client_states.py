@@ -38,6 +38,15 @@ class ClientStates:
         self._budget = amount_from_environment("FEDLOOM_CLIENT_STATE_MB", 1024) * 2**20
         self._forget()
 
+    def _forget(self) -> None:
+        self._cached: OrderedDict[Key, Arrays] = OrderedDict()
+        self._cached_bytes = 0
+        self._changed: dict[Key, None] = {}
+        self._index: dict[str, Array] = {}
+        self._segments: dict[int, tuple[str, int]] = {}
+        self._live_bytes: Counter[int] = Counter()
+        self._checkpointed: set[int] = set()
+
     def keep_in(self, store: Store) -> None:
         """A new run learns its folder only once MLflow has given it an id."""
         if store != self._store:
@@ -94,15 +103,6 @@ class ClientStates:
     def files(self) -> dict[str, int]:
         """The size of each segment in use, by its name in the run's folder."""
         return dict(self._segments.values())
-
-    def _forget(self) -> None:
-        self._cached: OrderedDict[Key, Arrays] = OrderedDict()
-        self._cached_bytes = 0
-        self._changed: dict[Key, None] = {}
-        self._index: dict[str, Array] = {}
-        self._segments: dict[int, tuple[str, int]] = {}
-        self._live_bytes: Counter[int] = Counter()
-        self._checkpointed: set[int] = set()
 
     def _cache(self, key: Key, arrays: Arrays) -> None:
         self._cached[key] = arrays

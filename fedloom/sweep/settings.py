@@ -55,7 +55,7 @@ class Mistakes:
 
 def expand(sweep: Comparison) -> list[Setting]:
     """Every setting, or one error that lists what is wrong with any of them."""
-    variants: dict[str | None, dict[str, Any]] = {**sweep.variants} or {None: {"grid": {}}}
+    variants: dict[str | None, dict[str, Any]] = dict(sweep.variants.items()) or {None: {"grid": {}}}
     grids = {label: _grid_of(sweep, variant) for label, variant in variants.items()}
     _check_size(sweep, list(grids.values()))
     varied = {option for grid in grids.values() for option, values in grid.items() if len(values) > 1}

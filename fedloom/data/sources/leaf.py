@@ -62,8 +62,8 @@ def read(source: Leaf, fetched: Fetched, seed: int) -> Dataset:
     if len({(split.is_text, split.x.layout.shape) for split in splits}) > 1:
         raise InputError(f"{source.path}: the training and test rows differ in kind or length. Give one data set.")
     if not all(split.is_pixels for split in splits):
-        for split in splits:
-            split.give_up_on_pixels()
+        for each in splits:
+            each.give_up_on_pixels()
     dataset = _described([split.rows(names) for split in splits], train, alphabet, source.path)
     rows, users = dataset.train, dataset.train.users
     assert users is not None

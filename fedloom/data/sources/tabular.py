@@ -45,7 +45,7 @@ def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
     x, output = cells.numbers[:, : len(inputs)], cells.numbers[:, len(inputs)]
     end = cells.ends[len(fetched.files) - 1]  # of the training rows
     if regression:
-        labels, y = [], roles.targets(cells, output, source.output_column)
+        labels, y = list[str](), roles.targets(cells, output, source.output_column)
     else:
         labels, y = roles.classes(cells, output, source.output_column, source.classes)
         for row in end + np.flatnonzero(~np.isin(y[end:], y[:end]))[:1]:
