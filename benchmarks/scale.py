@@ -62,6 +62,7 @@ def compare_rounds(rounds: int) -> None:
             options = load_experiment(experiment(clients, rounds))
             runs[clients] = Run(options, prepare(options.data, options.seed, Store.at()), executor)
             runs[clients].play_round()
+            runs[clients].collect()
         seconds: dict[int, list[tuple[float, float]]] = {clients: [] for clients in runs}
         for _ in range(rounds):
             for clients, run in runs.items():

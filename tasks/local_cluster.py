@@ -66,11 +66,27 @@ def _serve(workers: int, device: str, port: int, announce_fd: int) -> None:
         return {"cls": Nanny, "options": {"nthreads": 1, "memory_limit": 0, "env": env, **on_loopback}}
 
     count = workers or len(gpus) or CPU_COUNT
-    scheduler = {"cls": Scheduler, "options": {"port": port, **on_loopback}}
+    scheduler = {"cls": Scheduler, "options": {"port": port, "extensions": _extensions(), **on_loopback}}
     cluster = SpecCluster({number: worker(number) for number in range(count)}, scheduler, silence_logs=logging.WARNING)
     cluster.wait_for_workers(count)
     os.write(announce_fd, f"{cluster.scheduler_address}\n".encode())
     threading.Event().wait()
+
+
+def _extensions() -> dict[str, Any]:
+    from distributed.scheduler import DEFAULT_EXTENSIONS
+    from distributed.spans import SpansSchedulerExtension
+
+    class NoSpans(SpansSchedulerExtension):
+        """Dask's spans keep a record of every task that has ever run, and no setting stops them."""
+
+        def observe_tasks(self, *_: Any, **__: Any) -> dict[Any, Any]:
+            return {}
+
+        def heartbeat(self, *_: Any, **__: Any) -> None:
+            pass
+
+    return {**DEFAULT_EXTENSIONS, "spans": NoSpans}
 
 
 def _start_forkserver() -> str:

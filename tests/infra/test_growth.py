@@ -67,6 +67,20 @@ def test_dask_holds_no_leftover_results(strategy, two_workers):
     wait_for(lambda: keys() <= before, 30)
 
 
+def test_the_scheduler_keeps_no_record_of_past_tasks(two_workers):
+    def records():
+        def count():
+            gc.collect()
+            return sum(type(each).__name__ in ("TaskGroup", "Span") for each in gc.get_objects())
+
+        return two_workers.client.run_on_scheduler(count)
+
+    before = records()
+    for number in range(50):
+        two_workers.submit(round, number=number).result()
+    wait_for(lambda: records() < before + 25, 10)
+
+
 def test_a_means_memory_does_not_follow_the_clients_in_a_round():
     def peak(fraction):
         overrides = MEGABYTE_MODEL | {"strategy.fraction_of_clients_per_round": fraction, "train.cohort_size": 2}
