@@ -1,12 +1,14 @@
 """The built-in CNN on a CPU: the cohort trainer's dense layers, behind faster convolutions."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fedloom.models.cnn import Cnn
 from fedloom.training.batches import Block
-from fedloom.training.dense import DenseTrainer
+from fedloom.training.dense import DenseTrainer, through_relu
 from fedloom.training.layers import Dense, Layer
 from fedloom.training.optimizers import StackedOptimizer
 from fedloom.training.protocol import Problem
@@ -16,6 +18,8 @@ LARGEST_SIDE = 96
 """On larger images the transforms cost what the spectra save."""
 
 _NAMES = ("conv1.weight", "conv1.bias", "conv2.weight", "conv2.bias")
+
+_through_pool = torch.ops.aten.max_pool2d_with_indices_backward.default
 
 
 class CnnTrainer(DenseTrainer):
@@ -29,35 +33,61 @@ class CnnTrainer(DenseTrainer):
         convolutions = _Convolutions(self, [own[name] for name in _NAMES], [sink[name] for name in _NAMES])
         return convolutions, self.dense(block, optimizer)
 
-    def features(self, x: Tensor, first: Tensor, first_bias: Tensor, second: Tensor, second_bias: Tensor) -> Tensor:
-        """One client's `Cnn.features` before its last ReLU, on images held as [height, width, rows, channels]."""
-        padded = functional.pad(x.view(-1, *self.problem.spec.input_shape), (2, 2, 2, 2)).permute(2, 3, 0, 1)
-        patches = padded.unfold(0, 5, 1).unfold(1, 5, 1).flatten(3)
+    def features(
+        self, x: Tensor, first: Tensor, first_bias: Tensor, second: Tensor, second_bias: Tensor
+    ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+        """One client's `Cnn.features` before its last ReLU, and a function from its gradient to the weights'.
+
+        In between, images are [height, width, rows, channels].
+        """
+        channels, height, width = self.problem.spec.input_shape
+        padded = functional.pad(x.view(-1, channels, height, width).permute(1, 2, 3, 0), (0, 0, 2, 2, 2, 2))
+        patches = padded.unfold(1, height, 1).unfold(2, width, 1).movedim(3, 5).reshape(channels * 25, -1)
+        hidden, unpool_first = _pool((patches.T @ first.flatten(1).T).view(height, width, len(x), -1))
         # A bias commutes with pooling, as ReLU does.
-        hidden = (_pool(patches @ first.flatten(1).T) + first_bias).relu_()
-        return (_pool(self.convolve(hidden, second)) + second_bias).permute(2, 3, 0, 1).flatten(1)
+        convolved, through_second = self.convolve(hidden.add_(first_bias).relu_(), second)
+        pooled, unpool_second = _pool(convolved)
+
+        def backward(error: Tensor) -> list[Tensor]:
+            error = error.view(len(x), -1, *pooled.shape[:2]).permute(2, 3, 0, 1).contiguous()
+            by_hidden, by_second = through_second(unpool_second(error))
+            by_hidden = through_relu(by_hidden, hidden, 0)
+            by_first = (patches @ unpool_first(by_hidden).flatten(0, 2)).T.view_as(first)
+            return [by_first, by_hidden.sum((0, 1, 2)), by_second, error.sum((0, 1, 2))]
+
+        return pooled.add_(second_bias).permute(2, 3, 0, 1).flatten(1), backward
 
 
 class _Convolutions:
-    """Both convolutions as one layer, which autograd differentiates a client at a time."""
+    """Both convolutions as one layer, taken a client at a time."""
 
     def __init__(self, trainer: CnnTrainer, own: list[Tensor], sink: list[Tensor]) -> None:
         self.features, self.own, self.sink = trainer.features, own, sink
 
     def forward(self, x: Tensor) -> Tensor:
-        # Copies, since the optimizer may move the weights before their gradient is asked for.
-        with torch.inference_mode(False):
-            self.leaves = [[each[client].clone().requires_grad_() for each in self.own] for client in range(len(x))]
-            self.outputs = [self.features(rows, *leaves) for rows, leaves in zip(x, self.leaves, strict=True)]
-        return torch.stack(self.outputs)
+        outputs, self.backwards = zip(*map(self.features, x, *self.own), strict=True)
+        return torch.stack(outputs)
 
     def add_gradient(self, x: Tensor, error: Tensor) -> None:
-        for client, (output, leaves) in enumerate(zip(self.outputs, self.leaves, strict=True)):
-            for sink, gradient in zip(self.sink, torch.autograd.grad(output, leaves, error[client]), strict=True):
+        for client, backward in enumerate(self.backwards):
+            for sink, gradient in zip(self.sink, backward(error[client]), strict=True):
                 sink[client] += gradient
+        # So that the next step takes the same memory, which is in the cache.
+        del self.backwards
 
 
-def _pool(x: Tensor) -> Tensor:
-    """To torch this is one channels-last image, with a channel for each row and channel."""
-    pooled = functional.max_pool2d(x.flatten(2)[None].permute(0, 3, 1, 2), 2)
-    return pooled.permute(0, 2, 3, 1).view(*pooled.shape[2:], *x.shape[2:])
+def _pool(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The maxima of 2×2 squares, and a function that takes their gradient back to where they were."""
+
+    def as_image(ours: Tensor) -> Tensor:
+        """To torch it is one channels-last image, with a channel for each row and channel."""
+        return ours.flatten(2)[None].permute(0, 3, 1, 2)
+
+    def as_ours(image: Tensor) -> Tensor:
+        return image[0].permute(1, 2, 0).unflatten(2, x.shape[2:])
+
+    def backward(error: Tensor) -> Tensor:
+        return as_ours(_through_pool(as_image(error), as_image(x), 2, 2, 0, 1, False, places))
+
+    pooled, places = functional.max_pool2d(as_image(x), 2, return_indices=True)
+    return as_ours(pooled), backward

@@ -15,7 +15,7 @@ from fedloom.training.stacked import StackedTrainer
 _WIDE = 128
 """A first layer with fewer inputs or outputs is not worth deferring."""
 
-_through_relu = torch.ops.aten.threshold_backward.default
+through_relu = torch.ops.aten.threshold_backward.default
 
 
 def dense_layers(module: nn.Module, input_rank: int) -> list[nn.Linear]:
@@ -80,7 +80,7 @@ class DenseTrainer(StackedTrainer):
             results.append(result)
             errors = [((result if regression else result.softmax(2)) - target).mul_(share)]
             for layer, hidden in zip(reversed(rest), reversed(inputs), strict=False):
-                errors.append(_through_relu(layer.backward(errors[-1]), hidden, 0))
+                errors.append(through_relu(layer.backward(errors[-1]), hidden, 0))
             optimizer.open(clients)
             for each, given, error in zip([first, *rest], inputs, reversed(errors), strict=True):
                 each.add_gradient(given, error)

@@ -1,11 +1,14 @@
 """A 5×5 convolution with "same" padding, as a product of spectra.
 
-Between the CNN's 32 and 64 channels that takes under a third of the arithmetic of sliding the filters.
+Between the CNN's 32 and 64 channels that takes a quarter of the arithmetic of sliding the filters.
 The images are so small that the Fourier transforms are fastest as products with a matrix, an axis at a time.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,40 +16,55 @@ _TAPS = 5
 _REACH = _TAPS // 2
 
 
+class _Transform:
+    """A complex matrix for each of the first two axes of a real tensor."""
+
+    def __init__(self, down: Tensor, across: Tensor) -> None:
+        # On the real side, a complex row is quicker as two real ones.
+        self.down = torch.cat([down.real, down.imag]).float()
+        self.up = torch.cat([down.real, -down.imag]).T.float()
+        self.across = across.cfloat().expand(len(down), -1, -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """From [height, width, a, b] to [frequencies, a, b]."""
+        columns = torch.complex(*(self.down @ x.flatten(1)).view(2, len(self.across), x.shape[1], -1))
+        return self.across.bmm(columns).view(-1, *x.shape[2:])
+
+    def transposed(self, spectrum: Tensor) -> Tensor:
+        columns = self.across.mT.bmm(spectrum.view(*self.across.shape[:2], -1)).flatten(1).numpy()
+        # NumPy parts them in less than half of torch's time.
+        parts = torch.from_numpy(np.concatenate([columns.real, columns.imag]))
+        return (self.up @ parts).view(len(self.up), -1, *spectrum.shape[1:])
+
+
 class SpectralConvolution:
-    """Images are [height, width, rows, channels]. A spectrum's real and imaginary parts are an axis of two."""
+    """Images are [height, width, rows, channels]."""
 
     def __init__(self, height: int, width: int) -> None:
         # The transform wraps around, so one margin of zeros serves both edges.
         tall, wide = height + _REACH, width + _REACH
         # A real image's spectrum is symmetric: half of the vertical frequencies say it all.
         half = tall // 2 + 1
+        has_twin = 2 * torch.arange(half) % tall != 0
         down, across = _waves(torch.arange(height), tall)[:half], _waves(torch.arange(width), wide)
         offsets = _REACH - torch.arange(_TAPS)
-        self.of_filter = _parts(torch.kron(_waves(offsets, tall)[:half], _waves(offsets, wide)))
-        self.down = _parts(down)
-        self.across = torch.cat([_parts(across), _parts(across * 1j)], 1).expand(half, -1, -1)
-        has_twin = 2 * torch.arange(half) % tall != 0
-        self.back_up = _parts(down * (1 + has_twin[:, None]) / (tall * wide)).T
-        self.signs = torch.tensor([-1.0, 1.0]).view(2, 1, 1)
+        self.of_input = _Transform(down, across)
+        self.of_filter = _Transform(_waves(offsets, tall)[:half], _waves(offsets, wide))
+        # Transposed, this is the inverse transform.
+        self.of_output = _Transform(down.conj() * (1 + has_twin[:, None]) / (tall * wide), across.conj())
 
-    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        height, width, rows, channels = x.shape
-        half, outputs = len(self.across), len(weight)
-        spectrum = self.across.bmm((self.down @ x.view(height, -1)).view(half, 2 * width, -1))
-        spectrum = spectrum.view(-1, 2, rows, channels)
-        # At each frequency, a complex product as a real one: [[a, −b], [b, a]] [c; d] = [ac − bd; bc + ad].
-        spectrum = torch.cat([spectrum, spectrum.flip(1) * self.signs], 3).flatten(1, 2)
-        filters = self.of_filter @ weight.permute(2, 3, 1, 0).reshape(_TAPS**2, -1)
-        product = spectrum.bmm(filters.view(-1, 2 * channels, outputs)).view(half, -1, rows * outputs)
-        return (self.back_up @ self.across.mT.bmm(product).view(2 * half, -1)).view(height, width, rows, outputs)
+    def __call__(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+        """The output, and a function from its gradient to those of `x` and `weight`."""
+        inputs, filters = self.of_input(x), self.of_filter(weight.permute(2, 3, 1, 0))
+
+        def backward(error: Tensor) -> tuple[Tensor, Tensor]:
+            errors = self.of_output(error)
+            by_weight = self.of_filter.transposed(inputs.mT.bmm(errors)).permute(3, 2, 0, 1)
+            return self.of_input.transposed(errors.bmm(filters.mT)), by_weight
+
+        return self.of_output.transposed(inputs.bmm(filters)), backward
 
 
 def _waves(places: Tensor, period: int) -> Tensor:
     """The Fourier matrix, [frequencies, places]."""
     return torch.exp(-2j * math.pi / period * torch.outer(torch.arange(period), places).double())
-
-
-def _parts(waves: Tensor) -> Tensor:
-    """Each complex row as two real ones."""
-    return torch.stack([waves.real, waves.imag], 1).flatten(0, 1).float()

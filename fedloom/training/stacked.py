@@ -11,7 +11,7 @@ from fedloom.training.batches import Block, DeviceRows, blocks
 from fedloom.training.optimizers import StackedOptimizer, stacked_optimizer
 from fedloom.training.protocol import Job, Problem, Trained
 
-_ROWS_PER_BLOCK = 64
+_ROWS_PER_BLOCK = 128
 _NUMBERS_PER_BATCH = 2**24
 
 
