@@ -25,8 +25,7 @@ from fedloom.tasks.live_run import LiveRun
 from fedloom.tasks.opening import begun, restore, resumed
 from fedloom.tasks.run_page import ProgressBar
 from fedloom.tasks.site import Site, current_site
-from fedloom.tasks.sweep_tracking import search
-from fedloom.tasks.tracking import experiment_id
+from fedloom.tasks.tracking import experiment_id, search
 from fedloom.tasks.watcher import Status, Summary
 from fedloom.tasks.workers import losses_as_state_lost
 

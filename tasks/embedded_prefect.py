@@ -10,6 +10,7 @@ import httpx
 from filelock import FileLock
 
 from fedloom.home import home
+from fedloom.tasks.collector import without_collection
 from fedloom.tasks.tether import Tethered, when_released
 
 SERVER_SETTINGS = {
@@ -61,18 +62,20 @@ def embedded_prefect(port: int = 0, with_ui: bool = False) -> Iterator[EmbeddedP
 def _serve(fd: int, with_ui: bool) -> None:
     # SQLite's journal makes it safe to end at any moment.
     when_released()
-    import uvicorn
-    from prefect.server.api.server import create_app
+    with without_collection():
+        import uvicorn
+        from prefect.server.api.server import create_app
 
-    from fedloom.tasks.write_races import retrying
+        from fedloom.tasks.write_races import retrying
+
+        app = retrying(create_app(ephemeral=not with_ui))
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             with migration_lock():
                 await super().startup(sockets)
 
-    config = uvicorn.Config(retrying(create_app(ephemeral=not with_ui)), log_level="warning")
-    Server(config).run([socket.socket(fileno=fd)])
+    Server(uvicorn.Config(app, log_level="warning")).run([socket.socket(fileno=fd)])
 
 
 if __name__ == "__main__":

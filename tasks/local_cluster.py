@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any
 
+from fedloom.tasks.collector import without_collection
 from fedloom.tasks.tether import Tethered, when_released
 
 _MALLOC = {
@@ -49,11 +50,12 @@ def _serve(workers: int, device: str, port: int, announce_fd: int) -> None:
     scratch = tempfile.mkdtemp(prefix="fedloom-dask-")
     when_released(lambda: shutil.rmtree(scratch, ignore_errors=True))
     method = _start_forkserver() if sys.platform == "linux" else "spawn"
-    import dask
-    from dask.system import CPU_COUNT
-    from distributed import Nanny, Scheduler, SpecCluster
+    with without_collection():
+        import dask
+        from dask.system import CPU_COUNT
+        from distributed import Nanny, Scheduler, SpecCluster
 
-    from fedloom.tasks.dask_executor import SETTINGS
+        from fedloom.tasks.dask_executor import SETTINGS
 
     dask.config.set(SETTINGS)
     dask.config.set({f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in _MALLOC.items()})
@@ -90,10 +92,9 @@ def _extensions() -> dict[str, Any]:
 
 
 def _start_forkserver() -> str:
-    """Importing torch is most of a worker's start and of its memory, so the workers share one import."""
     from multiprocessing import forkserver
 
-    forkserver.set_forkserver_preload(["distributed", "fedloom.engine.work", "fedloom.engine.evaluation"])
+    forkserver.set_forkserver_preload(["fedloom.tasks.worker_imports"])
     forkserver.ensure_running()
     return "forkserver"
 

@@ -14,6 +14,7 @@ from fedloom.errors import InputError
 from fedloom.home import home
 from fedloom.store import Store
 from fedloom.tasks import addresses
+from fedloom.tasks.collector import without_collection
 from fedloom.tasks.embedded_prefect import embedded_prefect, prefect_home
 from fedloom.tasks.local_cluster import local_cluster
 from fedloom.tasks.watcher import Watcher
@@ -65,16 +66,17 @@ def open_site(
     with contextlib.ExitStack() as stack:
         prefect = None if inside_flow or prefect_url else stack.enter_context(embedded_prefect())
         cluster = None if scheduler else stack.enter_context(local_cluster(workers, device))
-        if url := prefect.url if prefect else prefect_url:
-            stack.enter_context(_using_prefect(url, prefect is not None))
+        with contextlib.nullcontext() if inside_flow else without_collection():
+            if url := prefect.url if prefect else prefect_url:
+                stack.enter_context(_using_prefect(url, prefect is not None))
 
-        from fedloom.tasks.dask_executor import DaskExecutor
-        from fedloom.tasks.step import wait_until_recorded
-        from fedloom.tasks.tracking import open_tracking
-        from fedloom.tasks.workers import check_versions, connect
+            from fedloom.tasks.dask_executor import DaskExecutor
+            from fedloom.tasks.step import wait_until_recorded
+            from fedloom.tasks.tracking import open_tracking
+            from fedloom.tasks.workers import check_versions, connect
 
-        open_tracking(tracking_uri)
-        import fedloom.flows.experiment  # noqa: F401  # Torch loads while the servers start.
+            open_tracking(tracking_uri)
+            import fedloom.flows.experiment  # noqa: F401  # Torch loads while the servers start.
 
         client = stack.enter_context(connect(cluster.address if cluster else str(scheduler)))
         executor = DaskExecutor(client)

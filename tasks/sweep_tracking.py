@@ -20,23 +20,13 @@ from fedloom.sweep.layout import Layout
 from fedloom.tasks import mlflow_view
 from fedloom.tasks.addresses import without_login
 from fedloom.tasks.pages import has_pages, mlflow_page
-from fedloom.tasks.tracking import Tracker, experiment_id, with_patience
+from fedloom.tasks.tracking import Tracker, experiment_id, search, with_patience
 from fedloom.tasks.watcher import Summary
 
 SWEEP, SETTING, VARIANT, CELL, REPORT = (f"fedloom.{tag}" for tag in ("sweep", "setting", "variant", "cell", "report"))
 NOTE = "mlflow.note.content"
 _LAYOUT = "sweep.json"
 _LONGEST_NOTE = 5000
-
-
-def search(uri: str, experiments: list[str], condition: str) -> Iterator[Tracked]:
-    """Latest first. Runs that the user has deleted are left out."""
-    token: Any = None
-    while experiments:
-        page = with_patience(uri, lambda client: client.search_runs(experiments, condition, page_token=token))
-        yield from page
-        if not (token := page.token):
-            return
 
 
 def status_of(run: Tracked) -> str:

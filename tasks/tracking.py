@@ -13,13 +13,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import requests
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, Run, RunTag
 
 from fedloom.errors import InputError
 from fedloom.home import home
@@ -97,6 +97,16 @@ def experiment_id(uri: str, name: str) -> str:
         return str(experiment.experiment_id)
 
     return with_patience(uri, find_or_create)
+
+
+def search(uri: str, experiments: list[str], condition: str) -> Iterator[Run]:
+    """Latest first. Runs that the user has deleted are left out."""
+    token: Any = None
+    while experiments:
+        page = with_patience(uri, lambda client: client.search_runs(experiments, condition, page_token=token))
+        yield from page
+        if not (token := page.token):
+            return
 
 
 class Tracker:

@@ -6,7 +6,6 @@ The images are so small that the Fourier transforms are fastest as products with
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
