@@ -7,7 +7,7 @@ import typer
 
 from fedloom.cli.display import Display, print_summary
 from fedloom.cli.logs import Logs, console
-from fedloom.cli.signals import exit_code, unwind_on_sigterm
+from fedloom.cli.signals import stoppable
 from fedloom.errors import RunError
 from fedloom.options.experiment import Experiment
 from fedloom.store import Store
@@ -17,10 +17,13 @@ from fedloom.tasks.site import open_site
 def launch(
     options: Experiment, resume: str | None, workers: int | None, device: str, store: Store, as_json: bool, logs: Logs
 ) -> None:
-    unwind_on_sigterm()
     display = Display()
     try:
-        with display, open_site(workers, device, store, display, logs.worker_threshold):
+        with (
+            stoppable(lambda: "Stopped." if display.summary else "Stopped before the run began."),
+            display,
+            open_site(workers, device, store, display, logs.worker_threshold),
+        ):
             from fedloom.flows.experiment import experiment
 
             experiment(options, resume)
@@ -28,11 +31,6 @@ def launch(
         if not display.summary or display.summary.status != "diverged":
             raise
         raise typer.Exit(1) from None
-    except BaseException as error:
-        if isinstance(error, Exception):
-            raise
-        console.print("Stopped." if display.summary else "Stopped before the run began.")
-        raise typer.Exit(exit_code(error)) from None
     finally:
         _tell(display, store, as_json)
 

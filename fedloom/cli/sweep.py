@@ -27,8 +27,8 @@ def sweep(
     """Run every cell of variants × grid × seeds that has not finished yet, then report."""
     from rich.console import Console
 
-    from fedloom.cli.logs import Logs, console
-    from fedloom.cli.signals import exit_code, unwind_on_sigterm
+    from fedloom.cli.logs import Logs
+    from fedloom.cli.signals import stoppable
     from fedloom.cli.sweep_display import SweepDisplay
     from fedloom.options.overrides import parse_assignments
     from fedloom.options.sweep import load_sweep
@@ -41,23 +41,17 @@ def sweep(
     options = load_sweep(file, parse_assignments(assignments or []))
     plan_of(options).preflight()
 
-    unwind_on_sigterm()
-    try:
-        with (
-            SweepDisplay(options.name) as display,
-            open_site(workers, device, Store.at(store), display, logs.worker_threshold),
-        ):
-            from fedloom.flows import sweep as flows
+    with (
+        stoppable(lambda: "Stopped. The same command continues the sweep, and keeps what has run."),
+        SweepDisplay(options.name) as display,
+        open_site(workers, device, Store.at(store), display, logs.worker_threshold),
+    ):
+        from fedloom.flows import sweep as flows
 
-            try:
-                outcome = flows.sweep(options)
-            except flows.CellsFailed as error:
-                outcome = error.outcome
-    except BaseException as error:
-        if isinstance(error, Exception):
-            raise
-        console.print("Stopped. The same command continues the sweep, and keeps what has run.")
-        raise typer.Exit(exit_code(error)) from None
+        try:
+            outcome = flows.sweep(options)
+        except flows.CellsFailed as error:
+            outcome = error.outcome
 
     if as_json:
         print(json.dumps({"runs": [run.as_json() for run in outcome.runs]}))
