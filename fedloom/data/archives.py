@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from lzma import LZMAError
 from pathlib import Path, PureWindowsPath
-from typing import IO
+from typing import IO, Self
 
 from fedloom.data import limits
 from fedloom.data.files import File, is_litter
@@ -78,8 +78,19 @@ def _zip_members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
                     yield member.filename, member.file_size, None if is_link else content
 
 
+class _TarHeader(tarfile.TarInfo):
+    """tarfile reads a long name or other attributes whole, before we see the member."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        header = super().frombuf(buf, encoding, errors)
+        if not header.isfile() and header.size > limits.TAR_HEADER_BYTES:
+            raise tarfile.TarError(f"a header is larger than the limit of {limits.TAR_HEADER_BYTES // limits.MIB} MiB")
+        return header
+
+
 def _tar_members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
-    with tarfile.open(path) as archive:
+    with tarfile.open(path, tarinfo=_TarHeader) as archive:
         for member in archive:
             if not member.isdir():
                 yield member.name, member.size, archive.extractfile(member) if member.isfile() else None

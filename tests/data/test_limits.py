@@ -52,6 +52,11 @@ def test_expansion_is_limited(tmp_path, monkeypatch):
         assert "more than 200 times its size" in refusal(text(path))
 
 
+def test_a_tar_header_is_limited(tmp_path):
+    archive = tarred(tmp_path / "a.tar", {"a.txt": b"a"}, pax_headers={"comment": "a" * limits.TAR_HEADER_BYTES})
+    assert "a header is larger than the limit of 1 MiB" in refusal(text(archive))
+
+
 def test_a_cut_archive_is_refused_even_between_two_members(tmp_path):
     members = {"a.txt": b"a" * 512, "b.txt": b"b" * 512}
     for path, end in (zipped(tmp_path / "a.zip", members), 100), (tarred(tmp_path / "a.tar", members), 1024):
