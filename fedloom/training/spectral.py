@@ -1,6 +1,6 @@
 """A 5×5 convolution with "same" padding, as a product of spectra.
 
-Between the CNN's 32 and 64 channels that takes a quarter of the arithmetic of sliding the filters.
+Between the CNN's 32 and 64 channels that takes about a quarter of the arithmetic of sliding the filters.
 The images are so small that the Fourier transforms are fastest as products with a matrix, an axis at a time.
 """
 
@@ -41,16 +41,16 @@ class SpectralConvolution:
 
     def __init__(self, height: int, width: int) -> None:
         # The transform wraps around, so one margin of zeros serves both edges.
-        tall, wide = height + _REACH, width + _REACH
-        # A real image's spectrum is symmetric: half of the vertical frequencies say it all.
-        half = tall // 2 + 1
-        has_twin = 2 * torch.arange(half) % tall != 0
-        down, across = _waves(torch.arange(height), tall)[:half], _waves(torch.arange(width), wide)
+        tall, wide = height + _REACH + height % 2, width + _REACH
+        # Half of a real image's spectrum mirrors the rest: exactly half, at frequencies of ½, 1½, 2½ and so on.
+        # With those, what wraps around changes its sign, and it is only zeros.
+        vertical, horizontal = (torch.arange(tall // 2).double() + 0.5) / tall, torch.arange(wide).double() / wide
+        down, across = _waves(vertical, torch.arange(height)), _waves(horizontal, torch.arange(width))
         offsets = _REACH - torch.arange(_TAPS)
         self.of_input = _Transform(down, across)
-        self.of_filter = _Transform(_waves(offsets, tall)[:half], _waves(offsets, wide))
+        self.of_filter = _Transform(_waves(vertical, offsets), _waves(horizontal, offsets))
         # Transposed, this is the inverse transform.
-        self.of_output = _Transform(down.conj() * (1 + has_twin[:, None]) / (tall * wide), across.conj())
+        self.of_output = _Transform(down.conj() * 2 / (tall * wide), across.conj())
 
     def __call__(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
         """The output, and a function from its gradient to those of `x` and `weight`."""
@@ -64,6 +64,6 @@ class SpectralConvolution:
         return self.of_output.transposed(inputs.bmm(filters)), backward
 
 
-def _waves(places: Tensor, period: int) -> Tensor:
-    """The Fourier matrix, [frequencies, places]."""
-    return torch.exp(-2j * math.pi / period * torch.outer(torch.arange(period), places).double())
+def _waves(frequencies: Tensor, places: Tensor) -> Tensor:
+    """The Fourier matrix."""
+    return torch.exp(-2j * math.pi * torch.outer(frequencies, places))
