@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 
 from fedloom.data.files import Fetched
 from fedloom.data.shards import Shards
-from fedloom.engine.run import Run
 from fedloom.errors import InputError, RunError
 from fedloom.options.ending import Target
 from fedloom.options.experiment import Experiment
@@ -15,6 +14,7 @@ from fedloom.report.comparison import Report
 from fedloom.report.markup import markdown
 from fedloom.sweep.cells import Cell, identity
 from fedloom.sweep.settings import Mistakes
+from fedloom.sweep.trial import try_out
 from fedloom.tasks.data import download, shard
 from fedloom.tasks.run_page import link_to_mlflow, show_markdown, show_picture
 from fedloom.tasks.site import Site
@@ -46,7 +46,7 @@ def check(cells: list[Cell], target: Target | None, ended: Collection[str], site
             digest = (shards := shards_of(options)).digest
             if identity(options, digest) not in ended:
                 site.watcher.stage("Checking the cells")
-                _try(options, shards, target)
+                try_out(options, shards, target)
         identities.append(identity(options, digest))
     mistakes.refuse()
     return identities
@@ -61,16 +61,6 @@ def _crash_left_to_the_cell() -> Iterator[None]:
         raise
     except Exception as error:
         log.debug("A cell crashed while it was checked: %r", error)
-
-
-def _try(options: Experiment, shards: Shards, target: Target | None) -> None:
-    Run(options, shards).placement.close()
-    if target and target != options.stop.target:
-        aiming = options.model_copy(update={"stop": options.stop.model_copy(update={"target": target})})
-        try:
-            Run(aiming, shards).placement.close()
-        except InputError as error:
-            raise InputError(str(error).removeprefix("stop.")) from None
 
 
 @step("report")

@@ -22,6 +22,10 @@ def read_options(file: Path) -> dict[str, Any]:
     return dict(written_in(file.parent, read_mapping(file)))
 
 
+def is_sweep(options: Mapping[str, Any]) -> bool:
+    return any(key in options for key in ("base", "variants", "grid"))
+
+
 def validate(section: type[Section], options: Mapping[str, Any]) -> Section:
     try:
         return section.model_validate(options)
@@ -35,6 +39,6 @@ def load_experiment(given: Given, overrides: Mapping[str, Any] | None = None) ->
         options = given.model_dump(mode="json")
     elif isinstance(given, Mapping):
         options = dict(given)
-    else:
-        options = read_options(Path(given))
+    elif is_sweep(options := read_options(Path(given))):
+        raise InputError(f"{given} is a sweep, not one experiment. Use `fedloom sweep`.")
     return validate(Experiment, override(Experiment, options, overrides or {}))

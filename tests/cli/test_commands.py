@@ -35,6 +35,19 @@ def test_every_example_is_listed_and_brings_its_own_code(invoke, example, tmp_pa
     assert all(reference.startswith(str(tmp_path)) for reference in load_experiment(f"{example}.yaml").references())
 
 
+def test_check_takes_a_sweep_and_names_the_settings_that_do_not_fit_their_data(invoke, tmp_path):
+    (tmp_path / "grid.yaml").write_text("base: {data: {source: {users: 5}}}\ngrid: {model: [linear, mlp]}\nseeds: 3")
+    *settings, verdict = invoke("check", "grid.yaml").splitlines()
+    assert [line.partition(".")[0] for line in settings] == ["model=linear", "model=mlp"]
+    assert verdict.endswith("2 × 3 = 6 runs.")
+    with pytest.raises(InputError, match=r"^In 'model=cnn': [^\n]*$"):
+        invoke("check", "grid.yaml", "--set", "grid={model: [linear, cnn]}")
+    with pytest.raises(InputError, match=r"and 1 more: target\.metric: this run has no 'test_rmse'"):
+        invoke("check", "grid.yaml", "--set", "target={metric: test_rmse, value: 1}")
+    with pytest.raises(InputError, match=r"^grid.yaml is a sweep.*`fedloom sweep`\.$"):
+        invoke("run", "grid.yaml")
+
+
 def test_init_overwrites_nothing(invoke, tmp_path):
     (tmp_path / "mnist.yaml").write_text("mine")
     with pytest.raises(InputError, match="already here"):
