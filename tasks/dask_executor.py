@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "4GB",
     "distributed.scheduler.allowed-failures": 10,
+    # A worker that runs out of cohorts takes one from another's queue, but no sooner than this.
+    "distributed.scheduler.work-stealing-interval": "100ms",
     # Dask's watch over itself otherwise takes a twentieth of a small machine.
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "2s",
@@ -141,8 +143,9 @@ class DaskExecutor:
     def _submit(self, name: str, call: Callable[..., T], inputs: Sequence[Any], worker: str | None) -> "Future[T]":
         pickled = pickle.dumps(functools.partial(_on_version, __version__, call), protocol=5)
         key = f"{name}-{uuid.uuid4().hex}"
-        where = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        return self.client.submit(call_pickled, pickled, *inputs, key=key, **where)
+        # Cohorts run in the order given, largest first. Merges go ahead of them, since they free memory.
+        where = {"workers": [worker], "allow_other_workers": True} if worker else {"priority": 1}
+        return self.client.submit(call_pickled, pickled, *inputs, key=key, fifo_timeout=0, **where)
 
     def _least_busy(self) -> str:
         if time.monotonic() - self._listed_at > _WORKER_LIST_AGE_S:

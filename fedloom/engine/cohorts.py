@@ -7,6 +7,7 @@ simulated events alone, and asynchronous strategies train as many clients at onc
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,12 +17,14 @@ from fedloom.aggregation.primitive import FAN_IN, Aggregator, tree_top
 from fedloom.engine.executor import Executor, Handle
 from fedloom.engine.round import Round
 from fedloom.engine.state import Cohort, RunState, Task
-from fedloom.engine.work import Receipt, Results, merge_results, train_cohort
+from fedloom.engine.work import Receipt, Results, merge_results, train_cohort, train_cohort_from
 from fedloom.engine.workshop import Workshop
 
 # Weights × examples. Above this, a second worker saves more than the trip to it costs.
 _WORTH_SPLITTING = 10**8
 _SMALL_COHORT = 16
+# Bytes. Larger weights go to each worker once, and not with each of many cohorts.
+_WORTH_SHARING = 2**20
 
 
 class Cohorts:
@@ -75,5 +78,13 @@ class Cohorts:
         return [Cohort(tuple(group)) for group in (colluding, *groups) if group]
 
     def _start(self, cohorts: list[Cohort], aggregator: Aggregator[Any] | None) -> list[Handle[Results]]:
-        start = self._executor.ask if len(cohorts) <= FAN_IN else self._executor.submit
-        return [start(train_cohort, self._shared, tasks=cohort.tasks, aggregator=aggregator) for cohort in cohorts]
+        executor, groups = self._executor, [cohort.tasks for cohort in cohorts]
+        weights = groups[0][0].weights
+        is_common = all(task.weights is weights for tasks in groups for task in tasks)
+        if len(groups) > FAN_IN and is_common and weights.nbytes > _WORTH_SHARING:
+            start = functools.partial(executor.submit, train_cohort_from, self._shared, executor.share(weights))
+            groups = [tuple(replace(task, weights=weights[:0]) for task in tasks) for tasks in groups]
+        else:
+            send = executor.ask if len(groups) <= FAN_IN else executor.submit
+            start = functools.partial(send, train_cohort, self._shared)
+        return [start(tasks=tasks, aggregator=aggregator) for tasks in groups]

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,13 @@ def train_cohort(workshop: Workshop, *, tasks: Sequence[Task], aggregator: Aggre
             receipts[task.client] = Receipt(usable, result.loss, result.buffers, update.memory, update.notes, delta)
     log.debug("Trained clients %s with the %s trainer.", list(receipts), trainer.name)
     return Results(receipts, total)
+
+
+def train_cohort_from(
+    workshop: Workshop, weights: Array, *, tasks: Sequence[Task], aggregator: Aggregator[Any] | None
+) -> Results:
+    """For tasks whose weights have travelled apart from them."""
+    return train_cohort(workshop, tasks=[replace(task, weights=weights) for task in tasks], aggregator=aggregator)
 
 
 def merge_results(*parts: Results, aggregator: Aggregator[Any]) -> Results:

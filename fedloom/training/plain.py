@@ -22,8 +22,9 @@ class PlainTrainer:
         self.problem = problem
         self.parameters = problem.layout.parameters(problem.module)
         self.norms = [part for part in problem.module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
-        # A cohort here only saves trips to a worker, which matter less the larger the model.
-        self.cohort_size = min(max(_WEIGHTS_PER_COHORT // problem.layout.size, 1), 16)
+        # A cohort here only saves trips to a worker, which matter less the more work a row is.
+        positions = problem.spec.input_shape[0] if problem.spec.vocabulary else 1
+        self.cohort_size = min(max(_WEIGHTS_PER_COHORT // (problem.layout.size * positions), 1), 16)
 
     def train(self, jobs: Sequence[Job]) -> list[Trained]:
         return [self._train_one(job) for job in jobs]

@@ -5,9 +5,11 @@ import socket
 import pytest
 from distributed import Client, LocalCluster
 
+from fedloom.engine.simulate import finish
 from fedloom.tasks.dask_executor import DaskExecutor
 from fedloom.tasks.local_cluster import local_cluster
 from fedloom.tasks.shortcut import Shortcut
+from tests import tiny
 from tests.running import wait_for
 
 
@@ -42,6 +44,16 @@ def test_a_worker_keeps_its_copy_of_a_shared_value_until_the_handle_goes(one_wor
     keys = {shared.key, *(copy.key for copy in one_worker._shared[shared].values())}
     del shared
     wait_for(lambda: not keys & set(one_worker.client.who_has()))
+
+
+def test_large_weights_travel_apart_from_many_cohorts_to_the_same_result(two_workers, monkeypatch):
+    options, shared = tiny.experiment({"train.cohort_size": 1}), []
+    wanted = finish(tiny.start(options))
+    monkeypatch.setattr("fedloom.engine.cohorts._WORTH_SHARING", 0)
+    run, share = tiny.start(options, two_workers), two_workers.share
+    monkeypatch.setattr(two_workers, "share", lambda weights: shared.append(weights) or share(weights))
+    assert finish(run).weights_sha256 == wanted.weights_sha256
+    assert len(shared) == options.stop.rounds
 
 
 def test_an_error_on_the_shortcut_is_the_functions_own(one_worker):
