@@ -19,12 +19,12 @@ def check(
     store: flags.StoreUrl = None,
 ) -> None:
     """Validate an experiment against its data and show the split, or each setting of a sweep. Nothing is trained."""
-    from fedloom.cli.logs import Logs
+    from fedloom.cli.logs import start_logs
     from fedloom.options.loading import is_sweep, read_options
     from fedloom.options.overrides import parse_assignments
     from fedloom.store import Store
 
-    Logs().start()
+    start_logs(flags.RunFlags())
     check_file = _check_sweep if is_sweep(read_options(file)) else _check_experiment
     print(f"{file} is valid: {check_file(file, parse_assignments(assignments or []), Store.at(store))}.")
 

@@ -1,10 +1,15 @@
-"""The arguments and flags that commands share. Flags say where and how loudly, never what is run."""
+"""The flags that commands share. They say where and how loudly, never what is run."""
 
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 
 class Level(StrEnum):
@@ -13,10 +18,11 @@ class Level(StrEnum):
     warning = "warning"
     error = "error"
 
+    @property
+    def number(self) -> int:
+        return logging.getLevelNamesMapping()[self.upper()]
 
-_LOGS = "Logging"
 
-File = Annotated[Path, Argument(help="An experiment's options, in YAML or JSON.", show_default=False)]
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change an option, such as train.epochs=2.")
 ]
@@ -26,8 +32,31 @@ StoreUrl = Annotated[
     str | None,
     Option("--store", envvar="FEDLOOM_STORE", metavar="URL", help="A folder or s3:// for shards and checkpoints."),
 ]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-LogLevel = Annotated[Level, Option(help="Of the driver.", rich_help_panel=_LOGS)]
-LogFile = Annotated[Path | None, Option(help="Write the driver's log here.", rich_help_panel=_LOGS)]
-WorkerLogLevel = Annotated[Level, Option(help="Of the workers.", rich_help_panel=_LOGS)]
-WorkerLogFile = Annotated[Path | None, Option(help="Write the workers' log here.", rich_help_panel=_LOGS)]
+_log_flag = functools.partial(Option, rich_help_panel="Logging")
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """Those of `run`, `resume` and `sweep`."""
+
+    workers: Workers = None
+    device: Device = "cpu"
+    store: StoreUrl = None
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False
+    log_level: Annotated[Level, _log_flag(help="Of the driver.")] = Level.warning
+    log_file: Annotated[Path | None, _log_flag(help="Write the driver's log here.")] = None
+    worker_log_level: Annotated[Level, _log_flag(help="Of the workers.")] = Level.warning
+    worker_log_file: Annotated[Path | None, _log_flag(help="Write the workers' log here.")] = None
+
+
+def with_run_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads flags from a signature. This puts the fields of RunFlags in place of the first parameter."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(RunFlags).parameters
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        command(RunFlags(**{name: given.pop(name) for name in shared}), **given)
+
+    call.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return call

@@ -6,7 +6,8 @@ import shlex
 import typer
 
 from fedloom.cli.display import Display, print_summary
-from fedloom.cli.logs import Logs, console
+from fedloom.cli.flags import RunFlags
+from fedloom.cli.logs import console
 from fedloom.cli.signals import stoppable
 from fedloom.errors import RunError
 from fedloom.options.experiment import Experiment
@@ -14,15 +15,13 @@ from fedloom.store import Store
 from fedloom.tasks.site import open_site
 
 
-def launch(
-    options: Experiment, resume: str | None, workers: int | None, device: str, store: Store, as_json: bool, logs: Logs
-) -> None:
-    display = Display()
+def launch(options: Experiment, resume: str | None, flags: RunFlags) -> None:
+    display, store = Display(), Store.at(flags.store)
     try:
         with (
             stoppable(lambda: "Stopped." if display.summary else "Stopped before the run began."),
             display,
-            open_site(workers, device, store, display, logs.worker_threshold),
+            open_site(flags.workers, flags.device, store, display, flags.worker_log_level.number),
         ):
             from fedloom.flows.experiment import experiment
 
@@ -32,7 +31,7 @@ def launch(
             raise
         raise typer.Exit(1) from None
     finally:
-        _tell(display, store, as_json)
+        _tell(display, store, flags.as_json)
 
 
 def _tell(display: Display, store: Store, as_json: bool) -> None:

@@ -1,12 +1,11 @@
 """Where the driver's log and the workers' go. Workers forward their records to the driver."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
 
-from fedloom.cli.flags import Level
+from fedloom.cli.flags import RunFlags
 from fedloom.errors import InputError
 
 console = Console(stderr=True, highlight=False, soft_wrap=True)
@@ -18,29 +17,14 @@ class _ToConsole(logging.Handler):
         console.print(self.format(record), style=style, markup=False, emoji=False)
 
 
-@dataclass(frozen=True)
-class Logs:
-    level: Level = Level.warning
-    file: Path | None = None
-    worker_level: Level = Level.warning
-    worker_file: Path | None = None
-
-    @property
-    def worker_threshold(self) -> int:
-        return _number(self.worker_level)
-
-    def start(self) -> None:
-        logger = logging.getLogger("fedloom")
-        logger.propagate = False
-        logger.setLevel(min(_number(self.level), self.worker_threshold))
-        logger.handlers = [
-            *_handlers(_number(self.level), self.file, from_workers=False),
-            *_handlers(self.worker_threshold, self.worker_file, from_workers=True),
-        ]
-
-
-def _number(level: Level) -> int:
-    return logging.getLevelNamesMapping()[level.upper()]
+def start_logs(flags: RunFlags) -> None:
+    logger = logging.getLogger("fedloom")
+    logger.propagate = False
+    logger.setLevel(min(flags.log_level.number, flags.worker_log_level.number))
+    logger.handlers = [
+        *_handlers(flags.log_level.number, flags.log_file, from_workers=False),
+        *_handlers(flags.worker_log_level.number, flags.worker_log_file, from_workers=True),
+    ]
 
 
 def _handlers(level: int, file: Path | None, from_workers: bool) -> list[logging.Handler]:

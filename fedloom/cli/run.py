@@ -1,31 +1,27 @@
 """fedloom run."""
 
-from fedloom.cli import flags
-from fedloom.cli.flags import Level
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.cli.flags import RunFlags, Set, with_run_flags
 
 
+@with_run_flags
 def run(
-    file: flags.File,
-    assignments: flags.Set = None,
-    workers: flags.Workers = None,
-    device: flags.Device = "cpu",
-    store: flags.StoreUrl = None,
-    as_json: flags.Json = False,
-    log_level: flags.LogLevel = Level.warning,
-    log_file: flags.LogFile = None,
-    worker_log_level: flags.WorkerLogLevel = Level.warning,
-    worker_log_file: flags.WorkerLogFile = None,
+    flags: RunFlags,
+    file: Annotated[Path, typer.Argument(help="An experiment's options, in YAML or JSON.", show_default=False)],
+    assignments: Set = None,
 ) -> None:
     """Run one experiment, as a Prefect flow on Dask, tracked in MLflow."""
     from fedloom.cli.launch import launch
-    from fedloom.cli.logs import Logs
+    from fedloom.cli.logs import start_logs
     from fedloom.options.loading import load_experiment
     from fedloom.options.overrides import parse_assignments
     from fedloom.options.preflight import preflight
-    from fedloom.store import Store
 
-    logs = Logs(log_level, log_file, worker_log_level, worker_log_file)
-    logs.start()
+    start_logs(flags)
     options = load_experiment(file, parse_assignments(assignments or []))
     preflight(options)
-    launch(options, None, workers, device, Store.at(store), as_json, logs)
+    launch(options, None, flags)

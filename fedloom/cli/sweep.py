@@ -6,28 +6,21 @@ from typing import Annotated
 
 import typer
 
-from fedloom.cli import flags
-from fedloom.cli.flags import Level
+from fedloom.cli.flags import RunFlags, Set, with_run_flags
 from fedloom.cli.report import Out, folder_for, present
 
 
+@with_run_flags
 def sweep(
+    flags: RunFlags,
     file: Annotated[Path, typer.Argument(help="A sweep's options, in YAML or JSON.", show_default=False)],
-    assignments: flags.Set = None,
+    assignments: Set = None,
     out: Out = None,
-    workers: flags.Workers = None,
-    device: flags.Device = "cpu",
-    store: flags.StoreUrl = None,
-    as_json: flags.Json = False,
-    log_level: flags.LogLevel = Level.warning,
-    log_file: flags.LogFile = None,
-    worker_log_level: flags.WorkerLogLevel = Level.warning,
-    worker_log_file: flags.WorkerLogFile = None,
 ) -> None:
     """Run every cell of variants × grid × seeds that has not finished yet, then report."""
     from rich.console import Console
 
-    from fedloom.cli.logs import Logs
+    from fedloom.cli.logs import start_logs
     from fedloom.cli.signals import stoppable
     from fedloom.cli.sweep_display import SweepDisplay
     from fedloom.options.overrides import parse_assignments
@@ -36,15 +29,14 @@ def sweep(
     from fedloom.sweep.plan import plan_of
     from fedloom.tasks.site import open_site
 
-    logs = Logs(log_level, log_file, worker_log_level, worker_log_file)
-    logs.start()
+    start_logs(flags)
     options = load_sweep(file, parse_assignments(assignments or []))
     plan_of(options).preflight()
 
     with (
         stoppable(lambda: "Stopped. The same command continues the sweep, and keeps what has run."),
         SweepDisplay(options.name) as display,
-        open_site(workers, device, Store.at(store), display, logs.worker_threshold),
+        open_site(flags.workers, flags.device, Store.at(flags.store), display, flags.worker_log_level.number),
     ):
         from fedloom.flows import sweep as flows
 
@@ -53,9 +45,9 @@ def sweep(
         except flows.CellsFailed as error:
             outcome = error.outcome
 
-    if as_json:
+    if flags.as_json:
         print(json.dumps({"runs": [run.as_json() for run in outcome.runs]}))
-    shown = Console(highlight=False, stderr=as_json)
+    shown = Console(highlight=False, stderr=flags.as_json)
     shown.print()
     present(outcome.report, outcome.files, folder_for(options.name, out), outcome.comparison_page, shown)
     if outcome.failed:

@@ -17,7 +17,7 @@ from tests.importing.test_conversion import TITANIC
 def invoke(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A command sets logging up for its whole process, which here is pytest's.
-    monkeypatch.setattr("fedloom.cli.logs.Logs.start", lambda self: None)
+    monkeypatch.setattr("fedloom.cli.logs.start_logs", lambda flags: None)
     return lambda *arguments: CliRunner().invoke(app, list(arguments), catch_exceptions=False).stdout
 
 
