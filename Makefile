@@ -15,7 +15,7 @@ test: install
 # Needs chromium, minio, docker-compose and PostgreSQL; a test whose program is missing is skipped.
 test-system: install
 	$(INSTALL) --no-deps dask-kubernetes==2026.3.0  # only for the schema of its DaskCluster
-	$(BIN)/pytest -q -m system
+	$(BIN)/pytest -q -n 2 --dist loadfile -m system
 
 lint: install
 	$(BIN)/ruff check .
