@@ -20,9 +20,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--environments", type=Path, default=Path(".peers"), help="where the peers are, or go")
     parser.add_argument("--workloads", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
-    parser.add_argument("--repeats", type=int, help="by default 3 for mlp and logreg, and 1 for the rest")
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    if arguments.repeats is not None and arguments.repeats < 1:
+    if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     wanted = {"mnist/train-images-idx3-ubyte.gz"} | ({"shakespeare/*.txt"} if "lstm" in arguments.workloads else set())
     if missing := sorted(pattern for pattern in wanted if not any(arguments.data.glob(pattern))):
@@ -35,7 +35,7 @@ def noted(label: str, timing: Timing) -> Timing:
     return timing
 
 
-def compare(bench: Bench, name: str, frameworks: list[str], repeats: int | None) -> tables.Repeats:
+def compare(bench: Bench, name: str, frameworks: list[str], repeats: int) -> tables.Repeats:
     workload = WORKLOADS[name]
     frameworks = [each for each in FRAMEWORKS if each in frameworks and each in ("fedloom", *workload.rivals)]
     plays_longer = "fedloom" in frameworks and workload.own_rounds != workload.rounds
@@ -46,9 +46,7 @@ def compare(bench: Bench, name: str, frameworks: list[str], repeats: int | None)
             return bench.rival(framework, workload)
         return dataclasses.replace(bench.fedloom(workload, workload.own_rounds), **accuracy)
 
-    return [
-        {each: noted(f"{name}, {each}", timed(each)) for each in frameworks} for _ in range(repeats or workload.repeats)
-    ]
+    return [{each: noted(f"{name}, {each}", timed(each)) for each in frameworks} for _ in range(repeats)]
 
 
 def first_round_s(bench: Bench) -> float:
@@ -72,7 +70,7 @@ def main() -> None:
         if "async" in chosen:
             timings = [
                 {name: noted(name, bench.fedloom(each, each.rounds)) for name, each in STRATEGIES.items()}
-                for _ in range(repeats or 1)
+                for _ in range(repeats)
             ]
             print(tables.strategies(timings), end="\n\n", flush=True)
         if "start-up" in chosen:
@@ -87,7 +85,7 @@ def main() -> None:
                 "Flower's first round": mlp["flower"],
             }
             with bench.servers_up():
-                seconds["First round, `fedloom up` running"] = [first_round_s(bench) for _ in range(repeats or 3)]
+                seconds["First round, `fedloom up` running"] = [first_round_s(bench) for _ in range(repeats)]
             print(tables.start_up(seconds))
 
 

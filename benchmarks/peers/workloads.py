@@ -21,7 +21,6 @@ class Workload:
     """The others' rounds, and the round at which accuracy is compared."""
     own_rounds: int
     """Where rounds are short fedloom plays more, so that its mean takes in checkpoints and tracking."""
-    repeats: int
     changes: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -55,11 +54,11 @@ _MLP = {"type": "mlp", "hidden": [200, 200]}
 _LSTM = {"type": "char_lstm", "hidden": 128, "layers": 1}
 
 WORKLOADS = {
-    "mlp": Workload("mnist", _MLP, 100, 10, 0.1, rounds=10, own_rounds=80, repeats=3),
-    "logreg": Workload("mnist", {"type": "linear"}, 1000, 100, 0.1, rounds=10, own_rounds=200, repeats=3),
-    "cnn": Workload("mnist", {"type": "cnn"}, 100, 10, 0.05, rounds=3, own_rounds=3, repeats=1),
-    "unequal": Workload("leaf_synthetic", {"type": "linear"}, 100, 100, 0.1, rounds=10, own_rounds=150, repeats=1),
-    "lstm": Workload("shakespeare", _LSTM, 1, 1, 0.8, rounds=3, own_rounds=3, repeats=1),
+    "mlp": Workload("mnist", _MLP, 100, 10, 0.1, rounds=10, own_rounds=80),
+    "logreg": Workload("mnist", {"type": "linear"}, 1000, 100, 0.1, rounds=10, own_rounds=200),
+    "cnn": Workload("mnist", {"type": "cnn"}, 100, 10, 0.05, rounds=5, own_rounds=5),
+    "unequal": Workload("leaf_synthetic", {"type": "linear"}, 100, 100, 0.1, rounds=10, own_rounds=150),
+    "lstm": Workload("shakespeare", _LSTM, 1, 1, 0.8, rounds=3, own_rounds=3),
 }
 
 
@@ -67,7 +66,7 @@ def _twenty_busy(strategy: dict[str, Any], uploads_per_round: int) -> Workload:
     """The 2NN, on devices of unequal speed: a task takes 680 ms on average."""
     rounds = 600 // uploads_per_round
     changes = {"strategy": strategy, "devices": {"delays": {"type": "lognormal", "sigma": 0.5}}}
-    return Workload("mnist", _MLP, 100, uploads_per_round, 0.1, rounds, rounds, repeats=1, changes=changes)
+    return Workload("mnist", _MLP, 100, uploads_per_round, 0.1, rounds, rounds, changes=changes)
 
 
 STRATEGIES = {

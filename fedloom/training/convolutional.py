@@ -84,7 +84,7 @@ def _pool(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         return ours.flatten(2)[None].permute(0, 3, 1, 2)
 
     def as_ours(image: Tensor) -> Tensor:
-        return image[0].permute(1, 2, 0).unflatten(2, x.shape[2:])
+        return image.permute(0, 2, 3, 1).view(*image.shape[2:], *x.shape[2:])
 
     def backward(error: Tensor) -> Tensor:
         return as_ours(_through_pool(as_image(error), as_image(x), 2, 2, 0, 1, False, places))

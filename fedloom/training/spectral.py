@@ -22,12 +22,12 @@ class _Transform:
         # On the real side, a complex row is quicker as two real ones.
         self.down = torch.cat([down.real, down.imag]).float()
         self.up = torch.cat([down.real, -down.imag]).T.float()
-        self.across = across.cfloat().expand(len(down), -1, -1)
+        self.across = across.to(torch.complex64).expand(len(down), -1, -1)
 
     def __call__(self, x: Tensor) -> Tensor:
         """From [height, width, a, b] to [frequencies, a, b]."""
-        columns = torch.complex(*(self.down @ x.flatten(1)).view(2, len(self.across), x.shape[1], -1))
-        return self.across.bmm(columns).view(-1, *x.shape[2:])
+        real, imaginary = (self.down @ x.flatten(1)).view(2, len(self.across), x.shape[1], -1)
+        return self.across.bmm(torch.complex(real, imaginary)).view(-1, *x.shape[2:])
 
     def transposed(self, spectrum: Tensor) -> Tensor:
         columns = self.across.mT.bmm(spectrum.view(*self.across.shape[:2], -1)).flatten(1).numpy()
