@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from lzma import LZMAError
 from pathlib import Path, PureWindowsPath
-from typing import IO, Self
+from typing import IO, Any
 
 from fedloom.data import limits
 from fedloom.data.files import File, is_litter
@@ -43,7 +43,7 @@ def _unpack(archive: File, folder: Path) -> None:
     members = _zip_members if archive.name.lower().endswith(".zip") else _tar_members
     packed, total = archive.path.stat().st_size, 0
     try:
-        for files, (name, size, content) in enumerate(members(archive.path), 1):
+        for files, (name, size, content) in enumerate(members(archive), 1):
             # Read as Windows would, so that backslashes and drive letters are caught everywhere.
             path = PureWindowsPath(name)
             if path.anchor or ".." in path.parts or content is None:
@@ -69,8 +69,8 @@ def _unpack(archive: File, folder: Path) -> None:
         raise InputError(f"{archive} is truncated, damaged or locked ({cause}). Copy or download it again.") from None
 
 
-def _zip_members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
-    with zipfile.ZipFile(path) as archive:
+def _zip_members(file: File) -> Iterator[tuple[str, int, IO[bytes] | None]]:
+    with zipfile.ZipFile(file.path) as archive:
         for member in archive.infolist():
             if not member.filename.endswith(("/", "\\")):
                 with archive.open(member) as content:
@@ -78,19 +78,15 @@ def _zip_members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
                     yield member.filename, member.file_size, None if is_link else content
 
 
-class _TarHeader(tarfile.TarInfo):
-    """tarfile reads a long name or other attributes whole, before we see the member."""
+def _tar_members(file: File) -> Iterator[tuple[str, int, IO[bytes] | None]]:
+    class Header(tarfile.TarInfo):
+        def _proc_member(self, archive: tarfile.TarFile) -> Any:
+            """tarfile's hook for subclasses. It is about to read a long name or other attributes whole."""
+            limits.check_expansion(file.origin, packed, self.offset + self.size)
+            return super()._proc_member(archive)  # type: ignore[misc]
 
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        header = super().frombuf(buf, encoding, errors)
-        if not header.isfile() and header.size > limits.TAR_HEADER_BYTES:
-            raise tarfile.TarError(f"a header is larger than the limit of {limits.TAR_HEADER_BYTES // limits.MIB} MiB")
-        return header
-
-
-def _tar_members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
-    with tarfile.open(path, tarinfo=_TarHeader) as archive:
+    packed = file.path.stat().st_size
+    with tarfile.open(file.path, tarinfo=Header) as archive:
         for member in archive:
             if not member.isdir():
                 yield member.name, member.size, archive.extractfile(member) if member.isfile() else None

@@ -10,7 +10,6 @@ IN_MEMORY_BYTES = 2 * GIB
 """For a file that is read whole: a picture, a play, a tokenizer."""
 LINE_CHARACTERS = 16_000_000
 """For a line of a table, or one example in JSON."""
-TAR_HEADER_BYTES = MIB
 FILES = 2_000_000
 FOLDER_DEPTH = 16
 JSON_DEPTH = 16

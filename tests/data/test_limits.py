@@ -52,9 +52,12 @@ def test_expansion_is_limited(tmp_path, monkeypatch):
         assert "more than 200 times its size" in refusal(text(path))
 
 
-def test_a_tar_header_is_limited(tmp_path):
-    archive = tarred(tmp_path / "a.tar", {"a.txt": b"a"}, pax_headers={"comment": "a" * limits.TAR_HEADER_BYTES})
-    assert "a header is larger than the limit of 1 MiB" in refusal(text(archive))
+@pytest.mark.parametrize(("folders", "header"), [(1, 10**6), (20, 5 * 10**4)])
+def test_a_tars_headers_count_towards_its_expansion(tmp_path, monkeypatch, folders, header):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 10**5)
+    names = dict.fromkeys(map(str, range(folders)), b"")
+    plain = tarred(tmp_path / "a.tar", names, type=tarfile.DIRTYPE, pax_headers={"comment": "a" * header})
+    assert "more than 200 times" in refusal(text(write(tmp_path / "a.tgz", gzip.compress(plain.read_bytes()))))
 
 
 def test_a_cut_archive_is_refused_even_between_two_members(tmp_path):
