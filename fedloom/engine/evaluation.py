@@ -1,5 +1,6 @@
 """Evaluating on the workers."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -43,11 +44,18 @@ class Evaluation:
         }
 
 
+@contextlib.contextmanager
+def scoring(workshop: Workshop, split: str, rows: slice) -> Iterator[None]:
+    """A model may draw at random even in evaluation mode."""
+    with isolated(device := workshop.problem.device):
+        seed_torch(stream(workshop.options.seed, f"{split} scores", repeat=rows.start), device)
+        yield
+
+
 def score_rows(workshop: Workshop, *, model: Assignment, split: str, rows: slice, keep_outputs: bool) -> Scores:
     problem, held_out = workshop.problem, getattr(workshop.shards, split)
-    with isolated(problem.device):
+    with scoring(workshop, split, rows):
         problem.layout.write(problem.module, model.weights, model.buffers)
-        seed_torch(stream(workshop.options.seed, f"{split} scores", repeat=rows.start), problem.device)
         return score(problem, held_out.x[rows], held_out.y[rows], keep_outputs)
 
 

@@ -51,8 +51,7 @@ def train_cohort(workshop: Workshop, *, tasks: Sequence[Task], aggregator: Aggre
             usable = update.usable and stayed_finite(result.buffers, task.buffers)
             if usable and aggregator:
                 total = aggregator.accumulate(total, task.client, update.delta, task.weight)
-            # A copy, since a trainer may reuse its memory for the next cohort.
-            delta = np.array(update.delta, np.float32) if usable and not aggregator else None
+            delta = np.asarray(update.delta, np.float32) if usable and not aggregator else None
             receipts[task.client] = Receipt(usable, result.loss, result.buffers, update.memory, update.notes, delta)
     log.debug("Trained clients %s with the %s trainer.", list(receipts), trainer.name)
     return Results(receipts, total)

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fedloom.engine.evaluation import scoring
 from fedloom.engine.scoring import Scores, score
 from fedloom.engine.state import Cohort, Task
 from fedloom.engine.work import Receipt, job_for, stayed_finite
@@ -105,7 +106,7 @@ def score_on_rows(
     keep_outputs: bool,
 ) -> Scores:
     fetched, held_out = _Fetched(workshop.model, plan, ids, lookups), getattr(workshop.shards, split)
-    with isolated(workshop.problem.device):
+    with scoring(workshop, split, rows):
         problem = workshop.problem_with(max(map(len, ids.values())))
         problem.layout.write(problem.module, fetched.weights(ids, problem.layout), buffers)
         return score(problem, fetched.inputs(held_out.x[rows], ids), held_out.y[rows], keep_outputs)
@@ -152,10 +153,9 @@ def _train(
             for _, job, ids in members
         ]
         for (task, _, ids), trained in zip(members, trainer.train(jobs), strict=True):
-            # A copy, since a trainer may reuse its memory for the next cohort.
-            delta, deltas = np.array(trained.delta), {}
+            deltas = {}
             for each, slot in zip(fetched.plan, layout.weights, strict=True):
                 rows = ids[each.name]
-                values = delta[slot.span].reshape(-1, each.width)[: len(rows)]
+                values = trained.delta[slot.span].reshape(-1, each.width)[: len(rows)]
                 deltas[each.name] = Deltas(np.full(len(rows), task.client), rows, values)
             yield task, trained, deltas

@@ -49,6 +49,11 @@ class Towers(nn.Module):
         return self.out(self.users(users) * self.items.table(items) + self.frozen(self.parity(items % 2)))
 
 
+class Noisy(Towers):
+    def forward(self, x):
+        return super().forward(x) + torch.randn(len(x), 1)
+
+
 def experiment(overrides=None, **data):
     """Four rounds of wide_and_deep on `ratings(**data)`, with dotted overrides."""
     base = {

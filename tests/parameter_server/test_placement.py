@@ -52,6 +52,15 @@ def test_any_number_of_shards_gives_the_same_bits(overrides):
         assert other.history["test_rmse"].tolist() == first.history["test_rmse"].tolist()
 
 
+def test_a_model_that_draws_while_it_is_scored_repeats_its_scores():
+    noisy = TOWERS | {"model": {"type": "python", "factory": "tests.parameter_server.support:Noisy"}, "stop.rounds": 1}
+    scores = set()
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        scores.add(simulate(noisy, 2).history["test_rmse"].item())
+    assert len(scores) == 1
+
+
 def test_a_model_without_tables_can_be_sharded():
     options = {"model": {"type": "python", "factory": "tests.tiny:normalized"}, "train.batch_size": "full"}
     dense, sharded = (fedloom.simulate(tiny.experiment(options | {"server.shards": shards})) for shards in (None, 4))
