@@ -57,6 +57,8 @@ class Workshop:
         options, module, loss = self._unpacked
         device, shards = torch.device(self._device), self.shards
         layout = Layout.of(module.to(device))
+        if isinstance(loss, nn.Module):
+            loss.to(device)
         return Problem(module, layout, loss, options.train, shards.spec, shards.divisor, device)
 
     @cached_property

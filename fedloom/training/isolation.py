@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _lock = threading.RLock()
 
@@ -23,6 +24,9 @@ def isolated(device: torch.device) -> Iterator[None]:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True, warn_only=True)
+            # The fused attention does not repeat its bits, and TF32 keeps only three digits.
+            restore.enter_context(sdpa_kernel(SDPBackend.MATH))
+            restore.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
         yield
 
 
