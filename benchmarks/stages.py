@@ -2,7 +2,7 @@
 
     python -m benchmarks.stages DATA_FOLDER [cost] [masking] [defences] [hospitals]
 
-The folder holds mnist/ and heart_disease/, as docs/data.md describes.
+The folder holds mnist/ and heart_disease/, as docs/development.md describes.
 """
 
 import statistics
