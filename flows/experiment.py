@@ -96,8 +96,9 @@ def conduct(
             live.tracker.end(summary.status, summary.reason)
             dataclasses.replace(RunRecord.read(site.store, summary.run_id), ended=True).write(site.store)
         except BaseException as error:
-            # Ctrl-C, SIGTERM and a cancellation in Prefect's UI are the BaseExceptions that are no Exception.
-            status: Status = "failed" if isinstance(error, Exception) and not site.stop.is_set() else "interrupted"
+            # Ctrl-C, SIGTERM and a cancellation in Prefect's UI are the other BaseExceptions.
+            has_failed = isinstance(error, Exception | SystemExit) and not site.stop.is_set()
+            status: Status = "failed" if has_failed else "interrupted"
             summary = live.summary(status, str(error) if status == "failed" else "it was stopped")
             site.watcher.ended(summary)
             if not isinstance(error, LeaseLost):

@@ -33,7 +33,7 @@ def check_files(files: list[Path]) -> dict[str, Sweep]:
             sweep = load_sweep(file)
             plan_of(sweep).preflight()
             if sweep.schedule:
-                _check_cron(sweep.schedule.cron)
+                check_cron(sweep.schedule.cron)
             if (name := deployment_name(sweep.name)) in ("experiment", "sweep", *sweeps):
                 raise InputError(f"another deployment is named '{name}'. Give this sweep another `name:`.")
         except InputError as error:
@@ -42,7 +42,7 @@ def check_files(files: list[Path]) -> dict[str, Sweep]:
     return sweeps
 
 
-def _check_cron(cron: str) -> None:
+def check_cron(cron: str) -> None:
     os.environ.setdefault("PREFECT_HOME", prefect_home()["PREFECT_HOME"])
     from prefect.schedules import Cron
 

@@ -115,6 +115,7 @@ services:
     environment:
       # How many workers may die under one task before the run goes back to its checkpoint.
       DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES: "10"
+      DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING_INTERVAL: 100ms
     # Whoever reaches this port can run code on the workers.
     ports: ["127.0.0.1:8786:8786"]
     healthcheck:

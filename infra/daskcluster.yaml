@@ -17,6 +17,7 @@ spec:
           args: [dask, scheduler, --no-dashboard]
           env:
             - {name: DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES, value: "10"}
+            - {name: DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING_INTERVAL, value: 100ms}
           ports:
             - {name: tcp-comm, containerPort: 8786, protocol: TCP}
             - {name: http-dashboard, containerPort: 8787, protocol: TCP}

@@ -74,7 +74,7 @@ class DaskExecutor:
         self._listed_at = -_WORKER_LIST_AGE_S
 
     def share(self, value: T) -> "Handle[T]":
-        # For each run, and each return to a checkpoint, since the scheduler may be a new one.
+        # Each time, since after a return to a checkpoint the scheduler may be a new one.
         self.client.register_plugin(_AnyWorkerWillDo())
         # As a task's result, unlike scattered data, it can be made again.
         future = self._submit("share", functools.partial(_identity, value), (), None)

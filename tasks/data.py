@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 @step()
 def download(options: Experiment, site: Site) -> Fetched:
     site.watcher.stage("Fetching the data")
-    return preparation.fetch(options.data, site.store, site.watcher.downloading)
+    return preparation.fetch(options.data, site.watcher.downloading)
 
 
 @step()

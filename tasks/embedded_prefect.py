@@ -4,14 +4,12 @@ import contextlib
 import socket
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-import httpx
 from filelock import FileLock
 
 from fedloom.home import home
 from fedloom.tasks.collector import without_collection
-from fedloom.tasks.tether import Tethered, when_released
+from fedloom.tasks.tether import Server, Tethered, when_released
 
 SERVER_SETTINGS = {
     # By default the server stores some 20 task states a second.
@@ -30,21 +28,8 @@ def migration_lock() -> FileLock:
     return FileLock(home() / "prefect.lock")
 
 
-@dataclass(frozen=True)
-class EmbeddedPrefect:
-    url: str
-    child: Tethered
-
-    def wait_until_ready(self) -> None:
-        while True:
-            self.child.check()
-            with contextlib.suppress(httpx.TransportError):
-                httpx.get(f"{self.url}/health", timeout=5, trust_env=False).raise_for_status()
-                return
-
-
 @contextlib.contextmanager
-def embedded_prefect(port: int = 0, with_ui: bool = False) -> Iterator[EmbeddedPrefect]:
+def embedded_prefect(port: int = 0, with_ui: bool = False) -> Iterator[Server]:
     """Returns at once: the port is bound here, and requests queue on it until the server is up.
 
     `with_ui` also brings the scheduler and Prefect's other services.
@@ -56,7 +41,7 @@ def embedded_prefect(port: int = 0, with_ui: bool = False) -> Iterator[EmbeddedP
         pages = {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": origin}
         child = Tethered("Prefect", __name__, fd, int(with_ui), env=SERVER_SETTINGS | prefect_home() | pages, fds=[fd])
     with child:
-        yield EmbeddedPrefect(url, child)
+        yield Server(url, child)
 
 
 def _serve(fd: int, with_ui: bool) -> None:
@@ -70,12 +55,12 @@ def _serve(fd: int, with_ui: bool) -> None:
 
         app = retrying(create_app(ephemeral=not with_ui))
 
-    class Server(uvicorn.Server):
+    class Migrating(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             with migration_lock():
                 await super().startup(sockets)
 
-    Server(uvicorn.Config(app, log_level="warning")).run([socket.socket(fileno=fd)])
+    Migrating(uvicorn.Config(app, log_level="warning")).run([socket.socket(fileno=fd)])
 
 
 if __name__ == "__main__":

@@ -2,36 +2,18 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import httpx
 
 from fedloom.home import home
-from fedloom.tasks.tether import Tethered, when_released
-
-
-@dataclass(frozen=True)
-class MlflowServer:
-    url: str
-    child: Tethered
-
-    def wait_until_ready(self) -> None:
-        while True:
-            self.child.check()
-            with contextlib.suppress(httpx.HTTPError):
-                httpx.get(f"{self.url}/health", timeout=5, trust_env=False).raise_for_status()
-                return
-            time.sleep(0.2)
+from fedloom.tasks.tether import Server, Tethered, when_released
 
 
 @contextlib.contextmanager
-def mlflow_server(port: int) -> Iterator[MlflowServer]:
+def mlflow_server(port: int) -> Iterator[Server]:
     """Returns at once."""
     # With its default workers and jobs it takes 16 processes and 2.6 GB.
     with Tethered("MLflow", __name__, port, env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}) as child:
-        yield MlflowServer(f"http://127.0.0.1:{port}", child)
+        yield Server(f"http://127.0.0.1:{port}", child)
 
 
 def _serve(port: str) -> None:

@@ -3,18 +3,16 @@
 import contextlib
 import logging
 from collections.abc import Collection, Iterator
+from functools import partial
 
-from fedloom.data.files import Fetched
-from fedloom.data.shards import Shards
 from fedloom.errors import InputError, RunError
 from fedloom.options.ending import Target
-from fedloom.options.experiment import Experiment
 from fedloom.report import files
 from fedloom.report.comparison import Report
 from fedloom.report.markup import markdown
 from fedloom.sweep.cells import Cell, identity
 from fedloom.sweep.settings import Mistakes
-from fedloom.sweep.trial import try_out
+from fedloom.sweep.trial import each_once, try_out
 from fedloom.tasks.data import download, shard
 from fedloom.tasks.run_page import link_to_mlflow, show_markdown, show_picture
 from fedloom.tasks.site import Site
@@ -27,18 +25,7 @@ log = logging.getLogger(__name__)
 @step("check cells")
 def check(cells: list[Cell], target: Target | None, ended: Collection[str], site: Site) -> list[str]:
     """Shard what the cells need, once, and try each that has yet to run against its data. Returns identities."""
-    fetched: dict[str, Fetched] = {}
-    sharded: dict[str, Shards] = {}
-
-    def shards_of(options: Experiment) -> Shards:
-        source = options.data.source.model_dump_json()
-        data = options.data.model_copy(update={"seed": options.seed}) if options.data.seed is None else options.data
-        if source not in fetched:
-            fetched[source] = download(options, site)
-        if (recipe := data.model_dump_json()) not in sharded:
-            sharded[recipe] = shard(options, fetched[source], site)
-        return sharded[recipe]
-
+    shards_of = each_once(partial(download, site=site), partial(shard, site=site))
     identities, mistakes = [], Mistakes()
     for cell in cells:
         options, digest = cell.experiment, ""

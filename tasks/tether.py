@@ -6,8 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Self
+
+import httpx
 
 from fedloom.errors import RunError
 from fedloom.home import home
@@ -50,6 +54,20 @@ class Tethered:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    child: Tethered
+
+    def wait_until_ready(self) -> None:
+        while True:
+            self.child.check()
+            with contextlib.suppress(httpx.HTTPError):
+                httpx.get(f"{self.url}/health", timeout=5, trust_env=False).raise_for_status()
+                return
+            time.sleep(0.2)
 
 
 def when_released(act: Callable[[], None] = lambda: None) -> None:

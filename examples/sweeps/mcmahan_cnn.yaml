@@ -8,7 +8,7 @@ base:
   train:
     epochs: 5
     batch_size: 10
-    optimizer: {type: sgd, learning_rate: 0.1}
+    optimizer: {type: sgd, learning_rate: 0.2}
   strategy: {type: FedAvg, fraction_of_clients_per_round: 0.1}
-  stop: {rounds: 50, target: {metric: test_accuracy, value: 0.99}}
+  stop: {rounds: 40, target: {metric: test_accuracy, value: 0.99}}
 seeds: [0]

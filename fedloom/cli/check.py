@@ -1,5 +1,6 @@
 """fedloom check."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,59 +21,73 @@ def check(
 ) -> None:
     """Validate an experiment against its data and show the split, or each setting of a sweep. Nothing is trained."""
     from fedloom.cli.logs import start_logs
-    from fedloom.options.loading import is_sweep, read_options
+    from fedloom.options.loading import read_options, sweep_key
     from fedloom.options.overrides import parse_assignments
     from fedloom.store import Store
 
     start_logs(flags.RunFlags())
-    check_file = _check_sweep if is_sweep(read_options(file)) else _check_experiment
+    check_file = _check_sweep if sweep_key(read_options(file)) else _check_experiment
     print(f"{file} is valid: {check_file(file, parse_assignments(assignments or []), Store.at(store))}.")
 
 
 def _check_experiment(file: Path, overrides: dict[str, Any], store: "Store") -> str:
     from rich.console import Console
 
-    from fedloom.cli.logs import console
     from fedloom.data.distribution import distribution_table
     from fedloom.options.loading import load_experiment
     from fedloom.options.preflight import preflight
 
     options = load_experiment(file, overrides)
     preflight(options)
-    shards = _shards(options, store)
     from fedloom.sweep.trial import try_out
 
+    shards = _sharding(store)(options)
     trainer = try_out(options, shards)
-    for note in shards.notes:
-        console.print(note, style="yellow", markup=False, emoji=False)
     Console(highlight=False).print(distribution_table(shards))
     return f"{options.strategy.type} on {options.model.type}. Trainer: {trainer}"
 
 
 def _check_sweep(file: Path, overrides: dict[str, Any], store: "Store") -> str:
+    from fedloom.data.wording import count
+    from fedloom.flows.serving import check_cron
     from fedloom.options.sweep import load_sweep
     from fedloom.sweep.cells import cells_of
     from fedloom.sweep.plan import plan_of
     from fedloom.sweep.settings import Mistakes
 
-    plan, mistakes = plan_of(load_sweep(file, overrides)), Mistakes()
+    plan = plan_of(sweep := load_sweep(file, overrides))
     plan.preflight()
+    if sweep.schedule:
+        check_cron(sweep.schedule.cron)
     from fedloom.sweep.trial import try_out
 
-    for cell in cells_of(plan.settings, plan.seeds[:1]):
-        with mistakes.noted(cell.setting.name):
-            trainer = try_out(cell.experiment, _shards(cell.experiment, store), plan.target)
-            print(f"{cell.setting.name}. Trainer: {trainer}.")
+    shards_of, mistakes, trainers = _sharding(store), Mistakes(), {}
+    for cell in cells_of(plan.settings, plan.seeds):
+        with mistakes.noted(cell.name):
+            trainers[cell.setting.name] = try_out(cell.experiment, shards_of(cell.experiment), plan.target)
     mistakes.refuse()
-    settings, seeds = len(plan.settings), len(plan.seeds)
-    return f"settings × seeds = {settings} × {seeds} = {settings * seeds:,} runs"
+    for name, trainer in trainers.items():
+        print(f"{name}. Trainer: {trainer}.")
+    return f"{count(len(plan.settings), 'setting')} × {count(len(plan.seeds), 'seed')}"
 
 
-def _shards(options: "Experiment", store: "Store") -> "Shards":
+def _sharding(store: "Store") -> Callable[["Experiment"], "Shards"]:
+    """With progress on the terminal, and the data's notes."""
     from fedloom.cli.display import Display
+    from fedloom.cli.logs import console
     from fedloom.data import preparation
+    from fedloom.data.files import Fetched
+    from fedloom.sweep.trial import each_once
 
-    with Display() as display:
-        fetched = preparation.fetch(options.data, store, display.downloading)
-        display.stage("Sharding")
-        return preparation.shard(options.data, options.seed, fetched, store)
+    def fetch(options: "Experiment") -> Fetched:
+        with Display() as display:
+            return preparation.fetch(options.data, display.downloading)
+
+    def shard(options: "Experiment", fetched: Fetched) -> "Shards":
+        with console.status("Sharding"):
+            shards = preparation.shard(options.data, options.seed, fetched, store)
+        for note in shards.notes:
+            console.print(note, style="yellow", markup=False, emoji=False)
+        return shards
+
+    return each_once(fetch, shard)

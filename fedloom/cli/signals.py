@@ -28,7 +28,7 @@ def stoppable(farewell: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception | SystemExit):
             raise
         console.print(farewell())
         # Inside a flow, Prefect raises a SIGTERM of its own.

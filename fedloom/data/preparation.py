@@ -20,7 +20,7 @@ from fedloom.store import Store
 _LOCATIONS = {"path", "test_path", "tokenizer", "factory", "args"}
 
 
-def fetch(data: DataOptions, store: Store, progress: Progress | None = None) -> Fetched:
+def fetch(data: DataOptions, progress: Progress | None = None) -> Fetched:
     """Bring the source's files to this machine. `progress` gets a name, the bytes so far and their total."""
     return fetch_source(data.source, progress or silently)
 
@@ -50,4 +50,4 @@ def shard(data: DataOptions, seed: int, fetched: Fetched, store: Store) -> Shard
 
 
 def prepare(data: DataOptions, seed: int, store: Store) -> Shards:
-    return shard(data, seed, fetch(data, store), store)
+    return shard(data, seed, fetch(data), store)

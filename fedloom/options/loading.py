@@ -22,8 +22,9 @@ def read_options(file: Path) -> dict[str, Any]:
     return dict(written_in(file.parent, read_mapping(file)))
 
 
-def is_sweep(options: Mapping[str, Any]) -> bool:
-    return any(key in options for key in ("base", "variants", "grid"))
+def sweep_key(options: Mapping[str, Any]) -> str | None:
+    """A key that only a sweep has, if there is one."""
+    return next((key for key in ("base", "variants", "grid", "seeds") if key in options), None)
 
 
 def validate(section: type[Section], options: Mapping[str, Any]) -> Section:
@@ -39,6 +40,6 @@ def load_experiment(given: Given, overrides: Mapping[str, Any] | None = None) ->
         options = given.model_dump(mode="json")
     elif isinstance(given, Mapping):
         options = dict(given)
-    elif is_sweep(options := read_options(Path(given))):
-        raise InputError(f"{given} is a sweep, not one experiment. Use `fedloom sweep`.")
+    elif key := sweep_key(options := read_options(Path(given))):
+        raise InputError(f"{given} has `{key}:`, so it is a sweep. Use `fedloom sweep`.")
     return validate(Experiment, override(Experiment, options, overrides or {}))

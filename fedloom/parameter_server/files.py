@@ -16,6 +16,7 @@ from fedloom.engine.placement import TensorHash
 from fedloom.errors import InputError
 from fedloom.numeric import Array
 from fedloom.parameter_server.tables import Table
+from fedloom.training.initial import reading_init
 
 
 def write_weights(file: Path, dense: Mapping[str, torch.Tensor], tables: Mapping[Table, Iterable[Array]]) -> str:
@@ -72,13 +73,9 @@ class InitialFile:
 def initial_file(location: str) -> Iterator[InitialFile]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "weights.safetensors") if "://" in location else Path(location)
-        try:
+        with reading_init(location):
             if "://" in location:
                 with fsspec.open(location) as source, path.open("wb") as copy:
                     shutil.copyfileobj(source, copy)
             safetensors.safe_open(path, "pt")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(
-                f"model.init: cannot read {location} ({error}). Give default, zeros, or a safetensors file."
-            ) from None
         yield InitialFile(location, path)

@@ -1,12 +1,33 @@
 """Trying a cell's options against its data, before anything is trained."""
 
 import contextlib
+from collections.abc import Callable
 
+from fedloom.data.files import Fetched
 from fedloom.data.shards import Shards
 from fedloom.engine.run import Run
 from fedloom.errors import InputError
 from fedloom.options.ending import Target
 from fedloom.options.experiment import Experiment
+
+
+def each_once(
+    fetch: Callable[[Experiment], Fetched], shard: Callable[[Experiment, Fetched], Shards]
+) -> Callable[[Experiment], Shards]:
+    """From a cell's options to its shards. No source is fetched twice, and no split is made twice."""
+    fetched: dict[str, Fetched] = {}
+    sharded: dict[str, Shards] = {}
+
+    def shards_of(options: Experiment) -> Shards:
+        source = options.data.source.model_dump_json()
+        data = options.data.model_copy(update={"seed": options.seed}) if options.data.seed is None else options.data
+        if source not in fetched:
+            fetched[source] = fetch(options)
+        if (recipe := data.model_dump_json()) not in sharded:
+            sharded[recipe] = shard(options, fetched[source])
+        return sharded[recipe]
+
+    return shards_of
 
 
 def try_out(options: Experiment, shards: Shards, target: Target | None = None) -> str:

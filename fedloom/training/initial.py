@@ -1,6 +1,8 @@
 """A run's model before its first round, checked against the data."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 
 import safetensors.torch
 import torch
@@ -61,16 +63,21 @@ def check_fit(problem: Problem, shards: Shards) -> None:
         )
 
 
-def load_weights(module: nn.Module, location: str) -> None:
-    import fsspec
-
+@contextlib.contextmanager
+def reading_init(location: str) -> Iterator[None]:
     try:
-        with fsspec.open(location) as file:
-            saved = safetensors.torch.load(file.read())
+        yield
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"model.init: cannot read {location} ({error}). Give default, zeros, or a safetensors file."
         ) from None
+
+
+def load_weights(module: nn.Module, location: str) -> None:
+    import fsspec
+
+    with reading_init(location), fsspec.open(location) as file:
+        saved = safetensors.torch.load(file.read())
     fit_weights(module, saved, location)
 
 

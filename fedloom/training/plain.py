@@ -23,7 +23,7 @@ class PlainTrainer:
         self.parameters = problem.layout.parameters(problem.module)
         self.norms = [part for part in problem.module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
         # A cohort here only saves trips to a worker, which matter less the more work a row is.
-        positions = problem.spec.input_shape[0] if problem.spec.vocabulary else 1
+        positions = problem.spec.input_shape[-1] if problem.spec.vocabulary else 1
         self.cohort_size = min(max(_WEIGHTS_PER_COHORT // (problem.layout.size * positions), 1), 16)
 
     def train(self, jobs: Sequence[Job]) -> list[Trained]:

@@ -1,6 +1,7 @@
 """The commands that start no server."""
 
 import json
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -9,6 +10,7 @@ import fedloom
 from fedloom import InputError
 from fedloom.cli import app
 from fedloom.cli.init import EXAMPLES
+from fedloom.cli.signals import stoppable
 from fedloom.options.loading import load_experiment
 from tests.importing.test_conversion import TITANIC
 
@@ -39,12 +41,14 @@ def test_check_takes_a_sweep_and_names_the_settings_that_do_not_fit_their_data(i
     (tmp_path / "grid.yaml").write_text("base: {data: {source: {users: 5}}}\ngrid: {model: [linear, mlp]}\nseeds: 3")
     *settings, verdict = invoke("check", "grid.yaml").splitlines()
     assert [line.partition(".")[0] for line in settings] == ["model=linear", "model=mlp"]
-    assert verdict.endswith("2 × 3 = 6 runs.")
-    with pytest.raises(InputError, match=r"^In 'model=cnn': [^\n]*$"):
+    assert verdict.endswith("2 settings × 3 seeds.")
+    with pytest.raises(InputError, match=r"^In 'model=cnn seed=0' and 2 more: [^\n]*$"):
         invoke("check", "grid.yaml", "--set", "grid={model: [linear, cnn]}")
-    with pytest.raises(InputError, match=r"and 1 more: target\.metric: this run has no 'test_rmse'"):
+    with pytest.raises(InputError, match=r"and 5 more: target\.metric: this run has no 'test_rmse'"):
         invoke("check", "grid.yaml", "--set", "target={metric: test_rmse, value: 1}")
-    with pytest.raises(InputError, match=r"^grid.yaml is a sweep.*`fedloom sweep`\.$"):
+    with pytest.raises(InputError, match=r"^schedule\.cron"):
+        invoke("check", "grid.yaml", "--set", "schedule.cron=nightly")
+    with pytest.raises(InputError, match=r"^grid.yaml has `base:`.*`fedloom sweep`\.$"):
         invoke("run", "grid.yaml")
 
 
@@ -55,6 +59,12 @@ def test_init_overwrites_nothing(invoke, tmp_path):
     assert (tmp_path / "mnist.yaml").read_text() == "mine"
     with pytest.raises(InputError, match="Did you mean 'mnist'"):
         invoke("init", "minst")
+
+
+def test_a_users_own_exit_is_not_taken_for_a_signal(monkeypatch):
+    monkeypatch.setattr("fedloom.cli.signals.unwind_on_sigterm", lambda: None)
+    with pytest.raises(SystemExit, match="no licence"), stoppable(lambda: "Stopped."):
+        sys.exit("no licence")
 
 
 def test_import_prints_the_file_or_writes_a_new_one(invoke, tmp_path):

@@ -47,10 +47,10 @@ def idx(array):
     return bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
 
 
-def mnist_files(train=200, test=20):
+def mnist_files(train=200):
     """The four files by name. An image's first pixel is its label."""
     files = {}
-    for part, rows in ("train", train), ("t10k", test):
+    for part, rows in ("train", train), ("t10k", 20):
         labels = (np.arange(rows) % 10).astype(np.uint8)
         images = np.random.default_rng(rows).integers(256, size=(rows, 6, 6), dtype=np.uint8)
         images[:, 0, 0] = labels

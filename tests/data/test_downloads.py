@@ -9,7 +9,6 @@ from fedloom.data.preparation import fetch
 from fedloom.data.published import PUBLISHED, Published
 from fedloom.errors import RunError
 from fedloom.options.data import DataOptions
-from fedloom.store import Store
 from tests.data.helpers import content, load, mnist_files, refusal, write
 
 PLAY = b"A:\n" + b"To be or not to be. " * 50
@@ -59,7 +58,7 @@ def web(monkeypatch, tmp_path):
 
 
 def fetch_play(progress=None):
-    return fetch(DataOptions(source="shakespeare"), Store.at(), progress).files[0]
+    return fetch(DataOptions(source="shakespeare"), progress).files[0]
 
 
 def test_a_download_reports_progress_and_is_made_once_unless_the_copy_is_damaged(web):
