@@ -54,7 +54,7 @@ _MLP = {"type": "mlp", "hidden": [200, 200]}
 _LSTM = {"type": "char_lstm", "hidden": 128, "layers": 1}
 
 WORKLOADS = {
-    "mlp": Workload("mnist", _MLP, 100, 10, 0.1, rounds=10, own_rounds=80),
+    "mlp": Workload("mnist", _MLP, 100, 10, 0.1, rounds=20, own_rounds=160),
     "logreg": Workload("mnist", {"type": "linear"}, 1000, 100, 0.1, rounds=10, own_rounds=200),
     "cnn": Workload("mnist", {"type": "cnn"}, 100, 10, 0.05, rounds=5, own_rounds=5),
     "unequal": Workload("leaf_synthetic", {"type": "linear"}, 100, 100, 0.1, rounds=10, own_rounds=150),
