@@ -29,6 +29,8 @@ SETTINGS = {
     "distributed.scheduler.allowed-failures": 10,
     # A worker that runs out of cohorts takes one from another's queue, but no sooner than this.
     "distributed.scheduler.work-stealing-interval": "100ms",
+    # While the scheduler is never idle, as in a sweep, its latest "computation" would keep every task's group.
+    "distributed.diagnostics.computations.max-history": 0,
     # Dask's watch over itself otherwise takes a twentieth of a small machine.
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "2s",

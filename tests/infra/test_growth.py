@@ -78,6 +78,8 @@ def test_the_scheduler_keeps_no_record_of_past_tasks(two_workers):
     before = records()
     for number in range(50):
         two_workers.submit(round, number=number).result()
+        # Tasks that overlap share a record, which would hide a leak.
+        wait_for(lambda: not any(key.startswith("round") for key in two_workers.client.who_has()))
     wait_for(lambda: records() < before + 25, 10)
 
 
