@@ -96,6 +96,7 @@ def test_a_signal_ends_a_run_cleanly_and_says_how_to_continue(stop, cli, file, m
     assert mlflow.get_run(result["run_id"]).info.status == "KILLED"
 
 
+@pytest.mark.system
 def test_the_summary_and_the_two_logs(cli, file, tmp_path):
     logs = "--log-level", "info", "--log-file", tmp_path / "driver.log"
     worker_logs = "--worker-log-level", "debug", "--worker-log-file", tmp_path / "workers.log"
