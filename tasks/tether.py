@@ -11,8 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import httpx
-
 from fedloom.errors import RunError
 from fedloom.home import home
 
@@ -62,6 +60,8 @@ class Server:
     child: Tethered
 
     def wait_until_ready(self) -> None:
+        import httpx  # Late, since every child loads this module before its own work.
+
         while True:
             self.child.check()
             with contextlib.suppress(httpx.HTTPError):
