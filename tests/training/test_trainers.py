@@ -128,7 +128,7 @@ def test_large_batches_of_very_unequal_clients(case_of, model, batch):
 
 def test_a_wide_layer_over_several_blocks(case_of):
     case, _ = case_of("wide")
-    case.check_against_plain(case.jobs((150, 131, 70)))
+    case.check_against_plain(case.jobs((280, 131, 70)))
 
 
 def test_a_loss_that_is_no_mean_of_rows():
