@@ -166,10 +166,14 @@ def test_a_killed_sweep_ends_as_an_unbroken_one_and_repeats_no_cell(up, page, fo
     file = write_options(folder, written, "killed.yaml")
     unbroken = [fedloom.simulate(cell.experiment) for cell in cells_of(plan_of(load_sweep(file)).settings, [0, 1])]
 
+    def end_times(runs):
+        """Cells run side by side, so either seed of `quick` may be the first to finish."""
+        finished = (name for name, run in runs.items() if run.info.status == "FINISHED" and name != "report")
+        return {name: runs[name].info.end_time for name in finished}
+
     def halfway():
         runs = up.runs("killed")
-        finished = [name for name, run in runs.items() if run.info.status == "FINISHED" and name != "report"]
-        return runs if finished and rounds(runs.get("slow seed=0")) > 2 else None
+        return end_times(runs) and rounds(runs.get("slow seed=0")) > 2
 
     (folder / "dawdle").touch()
     with up.cli.start("sweep", file) as process:
@@ -193,7 +197,8 @@ def test_a_killed_sweep_ends_as_an_unbroken_one_and_repeats_no_cell(up, page, fo
     assert len(up.mlflow.search_runs([after["report"].info.experiment_id])) == 5
     assert after["slow seed=0"].info.run_id == before["slow seed=0"].info.run_id
     assert steps(up, after["slow seed=0"]) == unbroken[1].history["round"].tolist()
-    assert after["quick seed=0"].info.end_time == before["quick seed=0"].info.end_time
+    assert end_times(before)
+    assert end_times(before).items() <= end_times(after).items()
 
     page.goto((folder / "report0/report.html").as_uri())
     assert page.get_by_role("img").evaluate("picture => picture.naturalWidth") > 0
