@@ -1,8 +1,6 @@
 """The deployments that `fedloom up` serves, and the process that runs what the UI and the schedules ask for."""
 
 import asyncio
-import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from fedloom.flows.serving import deployment_name
 from fedloom.flows.sweep import EXAMPLE, sweep, sweep_file
 from fedloom.options.experiment import Experiment
 from fedloom.options.sweep import load_sweep
+from fedloom.tasks.tether import announce
 
 _TAG = "fedloom"
 _POLL_S = 2
@@ -56,10 +55,10 @@ def _end_orphans() -> None:
             client.set_flow_run_state(orphan.id, Crashed(message="`fedloom up` was killed."), force=True)
 
 
-def serve(announce_fd: int, owns_server: bool, files: list[Path]) -> None:
+def serve(pipe: int, owns_server: bool, files: list[Path]) -> None:
     if owns_server:
         _end_orphans()
     runner = Runner("fedloom", query_seconds=_POLL_S, limit=_MOST_AT_ONCE)
     ids = {deployment.name: str(runner.add_deployment(deployment)) for deployment in deployments(files)}
-    os.write(announce_fd, f"{json.dumps(ids)}\n".encode())
+    announce(pipe, ids)
     asyncio.run(runner.start())

@@ -1,21 +1,18 @@
 """Starting and stopping the process that serves the deployments. This side does not import torch."""
 
 import contextlib
-import json
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from fedloom.errors import InputError
 from fedloom.options.sweep import Sweep, load_sweep
 from fedloom.sweep.plan import plan_of
 from fedloom.tasks.embedded_prefect import prefect_home
-from fedloom.tasks.tether import Tethered, when_released
+from fedloom.tasks.tether import Announcing, when_released
 
 _FAREWELL_S = 40
 
@@ -54,27 +51,15 @@ def check_cron(cron: str) -> None:
         ) from None
 
 
-@dataclass(frozen=True)
-class Serving:
-    child: Tethered
-    announcement: IO[str]
-
-    def deployments(self) -> dict[str, str]:
-        """Each one's id by its name, once they are served."""
-        while not (line := self.announcement.readline()):
-            self.child.check()
-        return dict(json.loads(line))
-
-
 @contextlib.contextmanager
-def serving(files: list[Path], env: Mapping[str, str], owns_server: bool) -> Iterator[Serving]:
-    """Returns at once. On leaving, runs in progress are cancelled, and the schedules paused."""
-    ours, theirs = os.pipe()
-    child = Tethered("Deployments", __name__, theirs, int(owns_server), *files, env=env, fds=[theirs])
-    os.close(theirs)
-    with child, os.fdopen(ours) as announcement:
+def serving(files: list[Path], env: Mapping[str, str], owns_server: bool) -> Iterator[Announcing]:
+    """Returns at once. It announces each deployment's id by its name, once they are served.
+
+    On leaving, runs in progress are cancelled, and the schedules paused.
+    """
+    with Announcing("Deployments", __name__, int(owns_server), *files, env=env) as child:
         try:
-            yield Serving(child, announcement)
+            yield child
         finally:
             child.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

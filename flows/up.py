@@ -63,7 +63,7 @@ def started(files: list[Path], ports: dict[str, int], workers: int | None, devic
         if DASK in free:
             cluster = stack.enter_context(local_cluster(workers, device, free[DASK]))
             addresses[DASK] = cluster.address
-            children.append(cluster.child)
+            children.append(cluster)
         for server in servers.values():
             server.wait_until_ready()
 
@@ -71,11 +71,11 @@ def started(files: list[Path], ports: dict[str, int], workers: int | None, devic
         env = {"FEDLOOM_DEVICE": device, "FEDLOOM_STORE": store.url, "PREFECT_UI_URL": pages, **addresses}
         env |= {"PREFECT_LOGGING_EXTRA_LOGGERS": "fedloom", **(prefect_home() if PREFECT in free else {})}
         served = stack.enter_context(serving(files, env, owns_server=PREFECT in free))
-        deployments = served.deployments()
+        deployments = served.announcement
 
         Store(str(home())).write(up_file().name, json.dumps(addresses).encode())
         stack.callback(up_file().unlink, missing_ok=True)
-        yield Up(addresses, pages, deployments, [*children, served.child])
+        yield Up(addresses, pages, deployments, [*children, served])
 
 
 @contextlib.contextmanager

@@ -1,19 +1,15 @@
 """A Dask cluster on this machine, on loopback, in a process of its own."""
 
-import contextlib
 import logging
 import os
 import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import IO, Any
+from typing import Any
 
 from fedloom.tasks.collector import without_collection
-from fedloom.tasks.tether import Tethered, when_released
+from fedloom.tasks.tether import Announcing, announce, when_released
 
 _MALLOC = {
     # Dask's default hands memory back after every step, which makes training up to 1.8 times slower.
@@ -23,30 +19,19 @@ _MALLOC = {
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 
 
-@dataclass(frozen=True)
-class LocalCluster:
-    child: Tethered
-    announcement: IO[str]
-
-    @cached_property
+class LocalCluster(Announcing):
+    @property
     def address(self) -> str:
         """The scheduler's, once every worker has joined."""
-        while not (line := self.announcement.readline()):
-            self.child.check()
-        return line.strip()
+        return str(self.announcement)
 
 
-@contextlib.contextmanager
-def local_cluster(workers: int | None, device: str = "cpu", port: int = 0) -> Iterator[LocalCluster]:
+def local_cluster(workers: int | None, device: str = "cpu", port: int = 0) -> LocalCluster:
     """Returns at once. By default there is a worker per core, or per GPU."""
-    ours, theirs = os.pipe()
-    child = Tethered("Dask", __name__, workers or 0, device, port, theirs, env=_MALLOC | _ONE_THREAD, fds=[theirs])
-    os.close(theirs)
-    with child, os.fdopen(ours) as announcement:
-        yield LocalCluster(child, announcement)
+    return LocalCluster("Dask", __name__, workers or 0, device, port, env=_MALLOC | _ONE_THREAD)
 
 
-def _serve(workers: int, device: str, port: int, announce_fd: int) -> None:
+def _serve(pipe: int, workers: int, device: str, port: int) -> None:
     scratch = tempfile.mkdtemp(prefix="fedloom-dask-")
     when_released(lambda: shutil.rmtree(scratch, ignore_errors=True))
     method = _start_forkserver() if sys.platform == "linux" else "spawn"
@@ -71,7 +56,7 @@ def _serve(workers: int, device: str, port: int, announce_fd: int) -> None:
     scheduler = {"cls": Scheduler, "options": {"port": port, "extensions": _extensions(), **on_loopback}}
     cluster = SpecCluster({number: worker(number) for number in range(count)}, scheduler, silence_logs=logging.WARNING)
     cluster.wait_for_workers(count)
-    os.write(announce_fd, f"{cluster.scheduler_address}\n".encode())
+    announce(pipe, cluster.scheduler_address)
     threading.Event().wait()
 
 
@@ -109,4 +94,4 @@ def _gpus(device: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
+    _serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

@@ -1,6 +1,7 @@
 """Child processes that end with their parent, even if it is killed, and that its Ctrl-C does not reach."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -9,7 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 from fedloom.errors import RunError
 from fedloom.home import home
@@ -54,6 +56,27 @@ class Tethered:
         self.process.wait()
 
 
+class Announcing(Tethered):
+    """A child that has something to say once it is ready. Its first argument is the pipe for `announce`."""
+
+    def __init__(self, name: str, module: str, *arguments: object, env: Mapping[str, str] = {}) -> None:
+        ours, theirs = os.pipe()
+        super().__init__(name, module, theirs, *arguments, env=env, fds=[theirs])
+        os.close(theirs)
+        self._pipe = os.fdopen(ours)
+
+    @cached_property
+    def announcement(self) -> Any:
+        """Waits for it."""
+        while not (line := self._pipe.readline()):
+            self.check()
+        return json.loads(line)
+
+    def __exit__(self, *_: object) -> None:
+        with self._pipe:
+            super().__exit__()
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
@@ -68,6 +91,11 @@ class Server:
                 httpx.get(f"{self.url}/health", timeout=5, trust_env=False).raise_for_status()
                 return
             time.sleep(0.2)
+
+
+def announce(pipe: int, value: object) -> None:
+    """In the child."""
+    os.write(pipe, f"{json.dumps(value)}\n".encode())
 
 
 def when_released(act: Callable[[], None] = lambda: None) -> None:

@@ -1,0 +1,34 @@
+import pytest
+
+from fedloom.errors import RunError
+from fedloom.tasks.tether import Announcing
+
+CHILD = """
+import sys, time
+from fedloom.tasks.tether import announce, when_released
+
+when_released()
+announce(int(sys.argv[1]), {"port": int(sys.argv[2])})
+time.sleep(600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def child_module(tmp_path, monkeypatch):
+    (tmp_path / "child.py").write_text(CHILD)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FEDLOOM_HOME", str(tmp_path))
+
+
+def test_a_child_is_heard_and_ends_when_it_is_let_go():
+    with Announcing("Child", "child", 80) as child:
+        assert child.announcement == {"port": 80}
+        assert child.process.poll() is None
+    assert child.process.poll() is not None
+
+
+def test_a_child_that_dies_before_it_is_ready_is_named_with_its_log():
+    with Announcing("Child", "child", "eighty") as child, pytest.raises(RunError, match="Child has stopped") as caught:
+        _ = child.announcement
+    assert str(child.log) in str(caught.value)
+    assert "eighty" in child.log.read_text()
