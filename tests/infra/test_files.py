@@ -8,6 +8,7 @@ import subprocess
 import tomllib
 from importlib import metadata
 
+import dask
 import jsonschema
 import pytest
 from ruamel.yaml import YAML
@@ -15,6 +16,7 @@ from ruamel.yaml import YAML
 import fedloom
 from fedloom.options.sweep import load_sweep
 from fedloom.sweep.plan import plan_of
+from fedloom.tasks.dask_executor import SETTINGS
 from tests.infra.topology import COMPOSE, INFRA
 
 PASSWORDS = {name: f"given-{name}" for name in ("POSTGRES_PASSWORD", "PREFECT_PASSWORD", "S3_SECRET_KEY")}
@@ -99,6 +101,12 @@ def test_the_dask_cluster_fits_the_operators_schema():
     validator.validate(manifest["spec"])
     manifest["spec"]["worker"]["spec"]["containers"][0]["misspelt"] = 1
     assert not validator.is_valid(manifest["spec"])
+
+
+def test_the_scheduler_of_compose_has_the_settings_of_our_own():
+    given = dask.config.collect_env(COMPOSE["services"]["scheduler"]["environment"])
+    ours = {name: value for name, value in SETTINGS.items() if name.split(".")[1] in ("scheduler", "diagnostics")}
+    assert {name: dask.config.get(name, config=given) for name in ours} == ours
 
 
 def test_kubernetes_runs_this_version_with_the_settings_of_compose():
