@@ -12,6 +12,7 @@ from fedloom.training.optimizers import StackedOptimizer, stacked_optimizer
 from fedloom.training.protocol import Job, Problem, Trained
 
 _ROWS_PER_BLOCK = 128
+_HARMLESS_PADDING = 128
 _NUMBERS_PER_BATCH = 2**24
 
 
@@ -38,7 +39,7 @@ class StackedTrainer(ABC):
         for job in jobs:
             width = batch(len(pack[0].y)) if pack else 0
             padding = width - batch(len(job.y))
-            if padding > max(width // 2, _ROWS_PER_BLOCK) or len(pack) * width * row > _NUMBERS_PER_BATCH:
+            if padding > max(width // 2, _HARMLESS_PADDING) or len(pack) * width * row > _NUMBERS_PER_BATCH:
                 yield pack
                 pack = []
             pack.append(job)
