@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
 from filelock import FileLock, Timeout
 
 from fedloom.errors import InputError
@@ -22,6 +20,7 @@ from fedloom.tasks.addresses import DASK, MLFLOW, PREFECT, checked_address, up_f
 from fedloom.tasks.embedded_prefect import embedded_prefect, prefect_home
 from fedloom.tasks.local_cluster import local_cluster
 from fedloom.tasks.mlflow_server import mlflow_server
+from fedloom.tasks.ports import reserve
 from fedloom.tasks.tether import Tethered
 
 _FLAGS = {PREFECT: "--prefect-port", MLFLOW: "--mlflow-port", DASK: "--dask-port"}
@@ -51,7 +50,7 @@ def started(files: list[Path], ports: dict[str, int], workers: int | None, devic
         stack.enter_context(_alone())
         addresses = {variable: str(checked_address(variable)) for variable in ports if os.environ.get(variable)}
         free = {
-            variable: _free(port, _FLAGS[variable]) for variable, port in ports.items() if variable not in addresses
+            variable: reserve(port, _FLAGS[variable]) for variable, port in ports.items() if variable not in addresses
         }
         if len(set(free.values())) < len(free):
             raise InputError(f"Give {', '.join(_FLAGS.values())} a port each.")
@@ -96,21 +95,3 @@ def _prefect_pages(api_url: str) -> str:
     with contextlib.suppress(httpx.HTTPError, ValueError):
         server += httpx.get(f"{server}/ui-settings", trust_env=False).json().get("v2_base_url") or ""
     return server.rstrip("/")
-
-
-def _free(port: int, flag: str) -> int:
-    try:
-        with socket.create_server(("127.0.0.1", port)) as probe:
-            return int(probe.getsockname()[1])
-    except PermissionError:
-        raise InputError(f"Port {port} needs special rights. Choose another with {flag}.") from None
-    except OSError:
-        raise InputError(f"Port {port} is taken{_holder(port)}. Free it, or choose another with {flag}.") from None
-
-
-def _holder(port: int) -> str:
-    with contextlib.suppress(psutil.Error):
-        for each in psutil.net_connections("tcp"):
-            if each.pid and each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port:
-                return f" by {psutil.Process(each.pid).name()} (process {each.pid})"
-    return ""
