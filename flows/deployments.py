@@ -60,5 +60,14 @@ def serve(pipe: int, owns_server: bool, files: list[Path]) -> None:
         _end_orphans()
     runner = Runner("fedloom", query_seconds=_POLL_S, limit=_MOST_AT_ONCE)
     ids = {deployment.name: str(runner.add_deployment(deployment)) for deployment in deployments(files)}
-    announce(pipe, ids)
-    asyncio.run(runner.start())
+
+    async def run() -> None:
+        running = asyncio.create_task(runner.start())
+        # Told to stop any sooner, the runner would leave its schedules active.
+        while not runner.started and not running.done():
+            await asyncio.sleep(0.05)
+        if runner.started:
+            announce(pipe, ids)
+        await running
+
+    asyncio.run(run())

@@ -1,13 +1,14 @@
 import socket
 from pathlib import Path
 
+import httpx
 import jsonschema
 import pytest
 
 from fedloom.errors import InputError
 from fedloom.flows.allowance import ALLOWED, check_allowed
 from fedloom.flows.deployments import deployments
-from fedloom.flows.serving import check_files
+from fedloom.flows.serving import check_files, serving
 from fedloom.options.loading import load_experiment
 from tests.running import Cli, write_options
 
@@ -72,6 +73,13 @@ def test_only_what_the_operator_named_is_allowed(tmp_path, monkeypatch, allowed,
 def test_a_file_that_cannot_be_served_is_named(tmp_path, second, message):
     with pytest.raises(InputError, match=message):
         check_files([write_options(tmp_path, {}, "first.yaml"), write_options(tmp_path, second, "second.yaml")])
+
+
+@pytest.mark.system
+def test_a_stop_right_after_the_start_pauses_the_schedules(prefect_url):
+    with serving([SWEEPS / "nightly.yaml"], {"PREFECT_API_URL": prefect_url}, owns_server=False) as child:
+        nightly = child.announcement["nightly"]
+    assert httpx.get(f"{prefect_url}/deployments/{nightly}", trust_env=False, timeout=60).json()["paused"]
 
 
 def test_a_port_that_is_taken_is_named(tmp_path):
