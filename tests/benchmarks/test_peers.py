@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from benchmarks.peers import tables
+from benchmarks.peers import running, tables
 from benchmarks.peers.running import Bench, Timing, measure
 from benchmarks.peers.workloads import STRATEGIES, WORKLOADS
 from fedloom.options.loading import load_experiment
@@ -37,9 +37,19 @@ def test_every_workload_is_valid_and_evaluates_only_at_its_end(workload, tmp_pat
     assert (options.evaluation.every, options.stop.rounds, options.train.trainer) == (7, 7, "auto")
 
 
-def test_memory_counts_a_commands_children(monkeypatch):
-    monkeypatch.setattr("benchmarks.peers.running._SAMPLE_EVERY_S", 0.02)
-    child = "import time; held = b'x' * 2**26; time.sleep(0.5)"
+def test_memory_counts_a_commands_children(monkeypatch, tmp_path):
+    held, seen, tree_mib = tmp_path / "held", tmp_path / "seen", running._tree_mib
+
+    def sample(pid):
+        is_held, mib = held.exists(), tree_mib(pid)
+        if is_held:
+            seen.touch()
+        return mib
+
+    monkeypatch.setattr(running, "_SAMPLE_EVERY_S", 0.02)
+    monkeypatch.setattr(running, "_tree_mib", sample)
+    child = f"import os, time; held = b'x' * 2**26; open('{held}', 'w')"
+    child += f"\nwhile not os.path.exists('{seen}'): time.sleep(0.01)"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {json.dumps(child)}]); print('[1]')"
     result, peak_mib = measure([sys.executable, "-c", parent], {})
     assert result == [1]

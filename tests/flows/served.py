@@ -66,16 +66,11 @@ def eventually(condition):
     return wait_for(lambda: condition() or time.sleep(0.5), PATIENCE_S)
 
 
-def _heed_ctrl_c():
-    """A test run in the background would hand down its deafness to it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 @contextlib.contextmanager
 def serving(folder, *arguments):
     cli = Cli({"FEDLOOM_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "home/prefect")})
     ports = [f"--{service}-port=0" for service in ("prefect", "mlflow", "dask")]
-    with cli.start("up", "--workers=2", *ports, *arguments, cwd=folder, preexec_fn=_heed_ctrl_c) as process:
+    with cli.start("up", "--workers=2", *ports, *arguments, cwd=folder) as process:
         try:
             printed = ""
             while "Ready" not in printed:

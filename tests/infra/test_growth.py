@@ -102,4 +102,6 @@ def test_a_round_allocates_nothing_the_size_of_the_population(strategy):
         overrides |= {"train.keep_state": True, "train.optimizer.momentum": 0.5}
         return peak_of_a_round(tiny.start(tiny.experiment(overrides, sizes=[1] * clients)))
 
-    assert peak(100_000) - peak(1000) < 50_000
+    # The same round twice, since tracemalloc also counts what a Dask client's thread reads meanwhile.
+    few, many = (min(peak(clients), peak(clients)) for clients in (1000, 100_000))
+    assert many - few < 50_000

@@ -1,8 +1,10 @@
 import collections
+import os
 import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -117,7 +119,9 @@ def test_no_secret_is_in_a_database_a_log_an_artifact_or_the_store(topology, dep
     """Last, so that it also reads what the faults have left."""
     places = {name: topology.postgres_client("pg_dump", name) for name in ("prefect", "mlflow")}
     for name, service in topology.services.items():
-        files = [service.log] if name == "postgres" else [service.log, *service.folder.rglob("*")]
+        # Unlike rglob, os.walk does not mind a folder that MinIO removes meanwhile.
+        kept = (Path(folder, file) for folder, _, names in os.walk(service.folder) for file in names)
+        files = [service.log] if name == "postgres" else [service.log, *kept]
         places |= {file: file.read_bytes() for file in files if file.is_file() and not NOT_OURS.search(str(file))}
 
     assert all(deployed_run.info.run_id.encode() in places[name] for name in ("prefect", "mlflow"))

@@ -4,6 +4,7 @@ Each has a folder of its own for its home, its working folder and /data. MinIO a
 for the two images that are not ours.
 """
 
+import collections
 import contextlib
 import os
 import re
@@ -11,7 +12,6 @@ import secrets
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +24,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from fedloom.tasks.tracking import open_tracking
+from tests.ports import free_port
 from tests.running import wait_for
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -44,11 +45,6 @@ def postgres_folder():
 
 def missing_programs():
     return [name for name, found in {"minio": shutil.which("minio"), "initdb": postgres_folder()}.items() if not found]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Service:
@@ -109,7 +105,7 @@ class Topology:
         self.folder = Path(tempfile.mkdtemp(prefix="fedloom-topology-"))
         self.folder.chmod(0o755)
         self.secrets = {name: secrets.token_hex(12) for name in SECRETS}
-        self.services, self._ports, self._patch = {}, {}, pytest.MonkeyPatch()
+        self.services, self._ports, self._patch = {}, collections.defaultdict(free_port), pytest.MonkeyPatch()
 
     def __getitem__(self, name):
         return self.services[name]
@@ -160,7 +156,7 @@ class Topology:
         return driver
 
     def _localized(self, text, folder):
-        text = _PORTS.sub(lambda port: str(self._ports.setdefault(port[0], free_port())), _HOSTS.sub("127.0.0.1", text))
+        text = _PORTS.sub(lambda port: str(self._ports[port[0]]), _HOSTS.sub("127.0.0.1", text))
         for mounted, place in {"/data": folder, "/infra": INFRA, "/experiments": INFRA / "experiments"}.items():
             if text.startswith(mounted):
                 return f"{place}{text.removeprefix(mounted)}"
