@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 import signal
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,13 @@ def real_data():
     if not (folder := os.environ.get("FEDLOOM_TEST_DATA")):
         pytest.skip("FEDLOOM_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def alone(fedloom_home):
+    """Calls a function in another process. In this one, tracemalloc would count Prefect's and Dask's threads too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
 @pytest.hookimpl(wrapper=True)

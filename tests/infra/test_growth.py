@@ -92,16 +92,13 @@ def test_a_means_memory_does_not_follow_the_clients_in_a_round():
     assert peak(0.128) - peak(0.016) < 10 * 2**20
 
 
-@pytest.mark.parametrize("strategy", TEN_A_ROUND)
-def test_a_round_allocates_nothing_the_size_of_the_population(strategy):
-    def peak(clients):
-        chosen = TEN_A_ROUND[strategy] | (
-            {"fraction_of_clients_per_round": 10 / clients} if strategy == "FedAvg" else {}
-        )
-        overrides = {"strategy": chosen, "devices": {"delays": "lognormal", "dropout_rate": 0.1}}
-        overrides |= {"train.keep_state": True, "train.optimizer.momentum": 0.5}
-        return peak_of_a_round(tiny.start(tiny.experiment(overrides, sizes=[1] * clients)))
+def peak_among(clients, strategy):
+    chosen = TEN_A_ROUND[strategy] | ({"fraction_of_clients_per_round": 10 / clients} if strategy == "FedAvg" else {})
+    overrides = {"strategy": chosen, "devices": {"delays": "lognormal", "dropout_rate": 0.1}}
+    overrides |= {"train.keep_state": True, "train.optimizer.momentum": 0.5}
+    return peak_of_a_round(tiny.start(tiny.experiment(overrides, sizes=[1] * clients)))
 
-    # The same round twice, since tracemalloc also counts what a Dask client's thread reads meanwhile.
-    few, many = (min(peak(clients), peak(clients)) for clients in (1000, 100_000))
-    assert many - few < 50_000
+
+@pytest.mark.parametrize("strategy", TEN_A_ROUND)
+def test_a_round_allocates_nothing_the_size_of_the_population(strategy, alone):
+    assert alone(peak_among, 100_000, strategy) - alone(peak_among, 1000, strategy) < 50_000

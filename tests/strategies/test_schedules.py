@@ -170,6 +170,17 @@ def test_lifedavg_warns_only_when_it_rescales(caplog):
     assert "rescale the whole model" in caplog.text
 
 
+def peak_of_the_second_round(strategy, clients):
+    data = {"data.source": {"factory": "tests.strategies.support:crowd", "args": {"clients": clients}}}
+    run = tiny.start(experiment(strategy, 10, data | {"devices.delays": "lognormal"}))
+    run.play_round()
+    tracemalloc.start()
+    run.play_round()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -181,13 +192,6 @@ def test_lifedavg_warns_only_when_it_rescales(caplog):
     ],
     ids=lambda strategy: strategy.get("type", "FedAvg"),
 )
-def test_a_round_allocates_nothing_of_the_populations_size(strategy):
+def test_a_round_allocates_nothing_of_the_populations_size(strategy, alone):
     clients = 200_000
-    data = {"data.source": {"factory": "tests.strategies.support:crowd", "args": {"clients": clients}}}
-    run = tiny.start(experiment(strategy, 10, data | {"devices.delays": "lognormal"}))
-    run.play_round()
-    tracemalloc.start()
-    run.play_round()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < clients
+    assert alone(peak_of_the_second_round, strategy, clients) < clients
