@@ -4,14 +4,32 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedloom.core.errors import suggestion
 from fedloom.core.options import Conflict, Options, Reference
 
 DEFAULT_ROUNDS = 100
-_BETTER_WHEN_LOW = ("loss", "rmse", "perplexity", "error", "distance", "mae", "mse")
+BUILT_IN_METRICS = ("perplexity", "accuracy", "rmse", "auc", "macro_f1", "loss")
+"""In the order in which they lead a run that names no main metric."""
+
+_BETTER_WHEN_LOW = {
+    *("loss", "rmse", "perplexity", "error", "distance", "mae", "mse", "mape", "rmsle", "nll", "ppl"),
+    *("ece", "brier", "hausdorff", "hd95", "wer", "cer", "fid", "regret"),
+}
+_BETTER_WHEN_HIGH = {
+    *("accuracy", "acc", "auc", "auroc", "auprc", "ap", "map", "f1", "precision", "recall", "sensitivity"),
+    *("specificity", "dice", "iou", "miou", "jaccard", "r2", "kappa", "mcc", "correlation", "concordance"),
+    *("bleu", "rouge", "ndcg", "mrr", "psnr", "ssim"),
+}
 
 
 def lower_is_better(metric: str) -> bool:
-    return any(word in _BETTER_WHEN_LOW for word in metric.split("_"))
+    """Whether a metric's name says that lower values are better."""
+    return not _BETTER_WHEN_LOW.isdisjoint(metric.lower().split("_"))
+
+
+def name_tells_direction(metric: str) -> bool:
+    """Whether a metric's name says which way is better."""
+    return lower_is_better(metric) or not _BETTER_WHEN_HIGH.isdisjoint(metric.lower().split("_"))
 
 
 class Finetune(Options):
@@ -40,7 +58,14 @@ class EvaluationOptions(Options):
         [],
         description="More metrics: auc, macro_f1, or your module:function(outputs, targets) of a whole held-out set.",
     )
-
+    main: str | None = Field(
+        None,
+        description="The metric that leads the terminal, the tuning and the report, such as macro_f1 or your "
+        "function's name. Default: under a loss of your own, your first metric; else perplexity, accuracy or rmse.",
+    )
+    direction: Literal["above", "below"] | None = Field(
+        None, description="Which way the main metric is better. Needed where its name does not tell."
+    )
     finetune: Finetune | None = Field(None, title="Finetune", description="Score each client after it trains a copy.")
     own_models_on_all_rows: bool = Field(
         True, description="Under Local and Decentralized, also score every peer's model on all the held-out rows."
@@ -53,6 +78,20 @@ class EvaluationOptions(Options):
         if self.every is not None and self.every_s is not None:
             raise ValueError("give either every or every_s, not both")
         return self
+
+    @model_validator(mode="after")
+    def _main_is_scored(self) -> Self:
+        known = [*BUILT_IN_METRICS, *self.own_metrics]
+        if self.main is not None and self.main not in known:
+            raise ValueError(f"main: no metric is called '{self.main}'. {suggestion(self.main, known).rstrip('.')}")
+        if self.direction and self.main not in self.own_metrics:
+            raise ValueError("direction is that of a metric of your own. Name that one in main, or remove direction")
+        return self
+
+    @property
+    def own_metrics(self) -> list[str]:
+        """The names of the user's own metrics."""
+        return [each.rpartition(":")[2] for each in self.metrics if ":" in each]
 
 
 class Target(Options):

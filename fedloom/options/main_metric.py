@@ -1,0 +1,48 @@
+"""The main metric, which leads the terminal, the tuning and the report."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from fedloom.options.experiment import Experiment
+from fedloom.options.stopping import BUILT_IN_METRICS, lower_is_better, name_tells_direction
+
+_SPLITS = ("test", "validation")
+
+
+@dataclass(frozen=True)
+class MainMetric:
+    """The metric by which a run is judged."""
+
+    name: str
+    """Its name without a split, such as `accuracy`."""
+    lower_is_better: bool | None
+    """None where neither its name nor `evaluation.direction` says. Nothing can be ranked by it then."""
+
+    @classmethod
+    def of(cls, options: Experiment, columns: Collection[str]) -> Self:
+        """The main metric of a run whose history has values in these columns."""
+        evaluation = options.evaluation
+        name = evaluation.main or _default_name(options, columns)
+        if evaluation.direction:
+            return cls(name, evaluation.direction == "below")
+        return cls(name, lower_is_better(name) if name_tells_direction(name) else None)
+
+    def column(self, columns: Collection[str], split: str = "test") -> str | None:
+        """The column that has this metric of the models that the clients use, on the test or validation rows."""
+        return leading_column(columns, split, self.name)
+
+
+def leading_column(columns: Collection[str], split: str, metric: str) -> str | None:
+    """A metric's column for the personal models where there are any, or else for the global one."""
+    candidates = (f"personal_{split}_{metric}", f"{split}_{metric}")
+    return next((each for each in candidates if each in columns), None)
+
+
+def _default_name(options: Experiment, columns: Collection[str]) -> str:
+    own = options.evaluation.own_metrics
+    if own and options.train.loss:
+        # Only the user knows what the outputs mean under their loss.
+        return own[0]
+    scored = (name for name in BUILT_IN_METRICS if any(leading_column(columns, split, name) for split in _SPLITS))
+    return next(scored, "loss")
