@@ -8,7 +8,7 @@ import re
 import sqlite3
 import tempfile
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import metadata
 from operator import methodcaller
 from pathlib import Path
@@ -18,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Run
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from requests import exceptions
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -26,6 +27,7 @@ from fedloom.core.errors import InputError, RunError, explain_full_disk
 from fedloom.core.retry import retry
 from fedloom.runtime.addresses import home_database, without_login
 from fedloom.runtime.mlflow.database import prepare_database
+from fedloom.runtime.mlflow.outages import is_outage, is_refusal
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -102,13 +104,13 @@ def call_mlflow(uri: str, call: Callable[[MlflowClient], T]) -> T:
             return call(open_tracking(uri))
 
     try:
-        return retry(attempt, server, _is_outage)
+        return retry(attempt, server, is_outage)
     except ModuleNotFoundError as error:
         # Any other boto3 would replace the botocore that s3fs needs.
         package = f"boto3=={metadata.version('botocore')}" if error.name == "boto3" else error.name
         raise InputError(f"{server} needs a package for its artifacts or its database. Install {package}.") from None
     except (MlflowException, exceptions.RequestException) as error:
-        if getattr(error, "error_code", None) in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED"):
+        if is_refusal(error):
             raise InputError(
                 f"{server} refuses us. Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
                 "and that the server's --allowed-hosts has this address."
@@ -200,14 +202,14 @@ def attach_files(uri: str, run_id: str, files: Mapping[str, bytes]) -> None:
         call_mlflow(uri, lambda client: client.log_artifacts(run_id, folder))
 
 
-def _is_outage(error: BaseException | None) -> bool:
-    """Whether a request got no answer, or a 5xx. MLflow has no code for these, but raises while it handles them."""
-    if isinstance(error, MlflowException):
-        return error.error_code == "TEMPORARILY_UNAVAILABLE" or _is_outage(error.__context__)
-    if isinstance(error, exceptions.SSLError):
-        # A server that is going down hangs up. Anything else is a certificate or a protocol that will never fit.
-        return "EOF" in str(error)
-    if isinstance(error, exceptions.ProxyError) and "Tunnel connection failed: 4" in str(error):
-        return False
-    unanswered = exceptions.ConnectionError, exceptions.Timeout, exceptions.ChunkedEncodingError, exceptions.RetryError
-    return isinstance(error, unanswered)
+def fetch_files(uri: str, run_id: str, names: Iterable[str], folder: Path) -> dict[str, Path]:
+    """Copy a run's top-level files or folders of artifacts into `folder`. Those that it lacks are left out."""
+    location = call_mlflow(uri, lambda client: client.get_run(run_id)).info.artifact_uri
+    # The client's own download reports any failure, even an outage or a full disk, as a file that does not exist.
+    artifacts = call_mlflow(uri, lambda client: get_artifact_repository(location, client.tracking_uri))
+    kept = {each.path for each in call_mlflow(uri, lambda _: artifacts.list_artifacts())}
+
+    def fetch(name: str) -> Path:
+        return Path(call_mlflow(uri, lambda _: artifacts.download_artifacts(name, str(folder))))
+
+    return {name: fetch(name) for name in names if name in kept}

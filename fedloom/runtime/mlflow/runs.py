@@ -14,7 +14,7 @@ from mlflow.entities import Run
 
 from fedloom.core.errors import InputError, RunError
 from fedloom.runtime.addresses import tracking_uri, without_login
-from fedloom.runtime.mlflow.client import call_mlflow, experiment_names, find_run, search
+from fedloom.runtime.mlflow.client import experiment_names, fetch_files, find_run, search
 from fedloom.storage.records import run_lease
 from fedloom.storage.store import Store
 
@@ -52,13 +52,12 @@ class FinishedRun:
     @contextlib.contextmanager
     def files(self, *names: str) -> Iterator[list[Path]]:
         """These artifacts, in a temporary folder."""
-        kept = {each.path for each in call_mlflow(self.uri, lambda client: client.list_artifacts(self.run_id))}
-        if lost := [name for name in names if name not in kept]:
-            raise InputError(f"MLflow's run {self.run_id} has lost {lost[0]}. `fedloom resume` writes it again.")
         with tempfile.TemporaryDirectory() as folder:
-            yield call_mlflow(
-                self.uri, lambda client: [Path(client.download_artifacts(self.run_id, name, folder)) for name in names]
-            )
+            fetched = fetch_files(self.uri, self.run_id, names, Path(folder))
+            lost = [name for name in names if name not in fetched]
+            if lost:
+                raise InputError(f"MLflow's run {self.run_id} has lost {lost[0]}. `fedloom resume` writes it again.")
+            yield [fetched[name] for name in names]
 
 
 def list_runs(name: str | None = None) -> pd.DataFrame:

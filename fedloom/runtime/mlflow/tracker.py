@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
 import math
 import posixpath
 import queue
@@ -36,10 +35,13 @@ class Tracker:
     """Logs a run's metrics and tags from a thread, off the critical path, and waits out an outage."""
 
     def __init__(self, uri: str, run_id: str, experiment: str, last_steps: dict[str, int]) -> None:
-        self.uri, self.run_id, self.experiment_id = uri, run_id, experiment
+        self.uri = uri
+        self.run_id = run_id
+        self.experiment_id = experiment
         self.url = mlflow_page(uri, experiment, f"runs/{run_id}") if has_pages(uri) else None
         self._last_steps = last_steps
         self._writes: queue.SimpleQueue[Callable[[MlflowClient], object] | None] = queue.SimpleQueue()
+        self._last_writes: list[Callable[[MlflowClient], object]] = []
         self._error: BaseException | None = None
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
@@ -48,16 +50,29 @@ class Tracker:
     def create(
         cls, uri: str, experiment: str, name: str | None, params: Mapping[str, str], tags: Mapping[str, str]
     ) -> Self:
-        where, request, attempts = experiment_id(uri, experiment), uuid.uuid4().hex, itertools.count()
+        where = experiment_id(uri, experiment)
+        request = uuid.uuid4().hex
         all_tags = {"mlflow.source.name": "fedloom", _REQUEST: request, **tags}
+        attempts = 0
+
+        def made(client: MlflowClient) -> list[str]:
+            return [run.info.run_id for run in client.search_runs([where], f"tags.`{_REQUEST}` = '{request}'")]
 
         def create_once(client: MlflowClient) -> str:
+            nonlocal attempts
+            attempts += 1
             # An outage may have swallowed only the answer.
-            made = next(attempts) and client.search_runs([where], f"tags.`{_REQUEST}` = '{request}'")
-            run = made[0] if made else client.create_run(where, tags=all_tags, run_name=name)
-            return str(run.info.run_id)
+            found = made(client) if attempts > 1 else []
+            return found[0] if found else str(client.create_run(where, tags=all_tags, run_name=name).info.run_id)
+
+        def delete_twins(client: MlflowClient) -> None:
+            for twin in set(made(client)) - {tracker.run_id}:
+                client.delete_run(twin)
 
         tracker = cls(uri, call_mlflow(uri, create_once), where, {})
+        if attempts > 1:
+            # A request that timed out at a gateway may reach MLflow after its repeat.
+            tracker._last_writes.append(delete_twins)
         logged = [Param(_legal_key(key), value[:_LONGEST_PARAM]) for key, value in params.items()]
         with tracker.failing_on_error():
             call_mlflow(uri, lambda client: client.log_batch(tracker.run_id, params=logged))
@@ -79,7 +94,8 @@ class Tracker:
 
     def log(self, rows: Iterable[Mapping[str, float]]) -> None:
         """Log rows of the history. Steps that MLflow already has are skipped, since it would keep them twice."""
-        metrics, now_ms = [], int(time.time() * 1000)
+        metrics = []
+        now_ms = int(time.time() * 1000)
         for row in rows:
             step = int(row["round"])
             for key, value in zip(map(_legal_key, row), row.values(), strict=True):
@@ -102,7 +118,8 @@ class Tracker:
         tags = [RunTag("fedloom.status", status), RunTag("fedloom.reason", reason[:_LONGEST_PARAM])]
         self._writes.put(lambda client: client.log_batch(self.run_id, tags=tags))
         self._writes.put(lambda client: client.set_terminated(self.run_id, _MLFLOW_STATUS[status]))
-        self._writes.put(None)
+        for write in [*self._last_writes, None]:
+            self._writes.put(write)
         self._writer.join(timeout_s)
         if self._error and timeout_s is None:
             raise self._error
