@@ -13,7 +13,7 @@ from fedloom.core.errors import InputError, RunError
 from fedloom.storage.lease import Lease
 from fedloom.storage.store import Store
 
-FORMAT = 2
+FORMAT = 3
 """The format of a run's whole folder: this record, its checkpoints and its tables."""
 STARTING = "starting"
 """The folder of the leases of runs that have no record yet."""
