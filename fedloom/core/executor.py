@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-import psutil
+from fedloom.core.memory import memory_limit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -88,7 +88,7 @@ class InProcess:
     """The executor that runs everything in the calling process."""
 
     def capacity(self) -> Capacity:
-        return Capacity(1, True, psutil.virtual_memory().total)
+        return Capacity(1, True, memory_limit())
 
     def share(self, value: T) -> Handle[T]:
         return Deferred(lambda: value)

@@ -1,13 +1,14 @@
 """A source's examples, before they are partitioned among clients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from fedloom.core.errors import first_few
 from fedloom.core.numeric import Array
+from fedloom.data.target_form import TargetForm
 
 TaskType = Literal["classification", "multi_label", "regression", "next_token"]
 
@@ -78,6 +79,7 @@ class Dataset:
     overlap: int = 0
     """How many of a user's following rows share text with a row."""
     notes: Sequence[str] = ()
+    target_form: TargetForm = field(default_factory=TargetForm)
 
 
 def numbered(count: int) -> list[str]:

@@ -1,10 +1,10 @@
 """Shards: the partitioned data as training reads it, in a few memory-mapped arrays and an index."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from fedloom.data.dataset import TaskType
 from fedloom.data.io.files import build_once, cache_folder
 from fedloom.data.normalization import Normalization, normalization_of
 from fedloom.data.ragged import ragged
+from fedloom.data.target_form import TargetForm
 from fedloom.storage.store import Store
 
-FORMAT = 2
-"""The latest format of shards. It added unseen clients, normalization and text; shards without have format 1."""
+FORMAT = 3
+"""The format of new shards. 2 added unseen clients, normalization and text, and 3 the targets' form."""
 
 MANIFEST = "manifest.json"
 CLIENT_NAMES = "clients.json"
@@ -33,10 +34,10 @@ _UNSEEN_SUFFIX = "#unseen"
 class Spec:
     """The shapes that a model must take and return. A user's model factory is given one.
 
-    classification: targets are class numbers [n], and a model returns logits [n, outputs].
-    multi_label: targets are 0 or 1 for each label [n, outputs], and a model returns logits [n, outputs].
-    regression: targets and a model's outputs are floats [n, outputs].
-    next_token: targets are token ids [n, length], and a model returns logits [n, length, outputs].
+    classification: a model returns logits [n, outputs], and the stored targets are class numbers [n].
+    multi_label: a model returns logits [n, outputs], and the stored targets are 0 or 1 for each label [n, outputs].
+    regression: a model's outputs and the stored targets are floats [n, outputs].
+    next_token: a model returns logits [n, length, outputs], and the stored targets are token ids [n, length].
     """
 
     input_shape: tuple[int, ...]
@@ -44,6 +45,14 @@ class Spec:
     task: TaskType
     vocabulary: int | None = None
     """How many ids there are, where the inputs are integer ids."""
+    target_form: TargetForm = field(default=TargetForm(), compare=False, repr=False)
+    """How the user gave the targets. A model does not depend on it."""
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        """The spec that `dataclasses.asdict` described, in this release or an earlier one."""
+        form = TargetForm.from_json(saved.get("target_form", {}))
+        return cls(**saved | {"input_shape": tuple(saved["input_shape"]), "target_form": form})
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,6 @@ def open_shards(url: str) -> Shards:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if manifest["format"] > FORMAT:
         raise InputError(f"The shards at {url} have format {manifest['format']}, of a later fedloom. Upgrade it.")
-    spec = manifest["spec"]
 
     def group(prefix: str, suffix: str, unseen: Shards | None) -> Shards:
         train, validation, test = (
@@ -129,7 +137,7 @@ def open_shards(url: str) -> Shards:
         return Shards(
             url=url + suffix,
             digest=folder.name + suffix,
-            spec=Spec(**spec | {"input_shape": tuple(spec["input_shape"])}),
+            spec=Spec.from_json(manifest["spec"]),
             train=train,
             validation=validation,
             test=test,

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
-import psutil
 
 from fedloom.core.errors import InputError, suggestion
 from fedloom.core.numeric import Array
@@ -20,6 +19,7 @@ from fedloom.data.arrays.targets import (
     task_notes,
 )
 from fedloom.data.dataset import Data, Dataset, Rows, TaskType
+from fedloom.data.io import limits
 from fedloom.data.options import ArraySource, HuggingFace
 from fedloom.data.ragged import IGNORED
 
@@ -110,11 +110,9 @@ def _dense(value: Any, name: str) -> Any:
     """A tensor or a sparse matrix in a form that NumPy takes. Anything else is returned as it is."""
     is_tensor = hasattr(value, "detach")
     if hasattr(value, "toarray") or (is_tensor and str(value.layout) != "torch.strided"):
-        if (size := math.prod(value.shape) * value.dtype.itemsize) > psutil.virtual_memory().total:
-            raise InvalidData(
-                f"{name} is sparse. Shards are dense, and it would take {size / 2**30:,.0f} GiB, more than this "
-                "machine's memory. Use fewer features, or give ids and a vocabulary"
-            )
+        size = math.prod(value.shape) * value.dtype.itemsize
+        fix = "Use fewer features, or give ids and a vocabulary"
+        limits.check_memory(f"{name} is sparse. Shards are dense, and it", size, fix)
         value = value.to_dense() if is_tensor else value.toarray()
     if not is_tensor:
         return value

@@ -1,8 +1,7 @@
 """Limits on what fedloom reads, so that a damaged or hostile file cannot fill the disk or the memory."""
 
-import psutil
-
 from fedloom.core.errors import InputError
+from fedloom.core.memory import memory_limit
 
 MIB = 2**20
 GIB = 2**30
@@ -29,8 +28,12 @@ def check_size(name: str, size: int, limit: int) -> None:
 
 
 def check_memory(what: str, size: int, fix: str) -> None:
-    if size > psutil.virtual_memory().total:
-        raise InputError(f"{what} would take {size / GIB:,.0f} GiB, more than this machine's memory. {fix}.")
+    limit = memory_limit()
+    if size > limit:
+        raise InputError(
+            f"{what} would take {size / GIB:,.1f} GiB, more than this machine's memory, of which this process may "
+            f"use {limit / GIB:,.1f} GiB. {fix}."
+        )
 
 
 def check_expansion(name: str, packed: int, unpacked: int, fix: str = "unpack it yourself and give that path") -> None:

@@ -1,0 +1,67 @@
+"""How a user gave the targets. Shards store one plain form for each task, from which this one is restored."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from fedloom.core.numeric import Array
+
+_USUAL_SIZES = (0.01, 100)
+"""Between these mean sizes, a regression's targets train well as they are."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The mean and the deviation of each of a regression's targets, over the training rows."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    is_asked_for: bool
+    """Whether `data.standardize_targets` is true. If not, a loss of the user's own trains without this scaling."""
+
+
+@dataclass(frozen=True)
+class TargetForm:
+    """The ways in which the user's targets differ from the stored ones. The default is none."""
+
+    shape: tuple[int, ...] | None = None
+    """The shape of one row's target, where it is not the stored one."""
+    coding: Literal["signs", "one_hot"] | None = None
+    """Whether no and yes were −1 and 1, or each class was a one-hot row."""
+    floats: bool = False
+    """Whether classes were floats."""
+    scaling: Scaling | None = None
+    """The units in which a regression trains."""
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        form = cls(**saved)
+        if saved.get("shape") is not None:
+            form = replace(form, shape=tuple(saved["shape"]))
+        if saved.get("scaling"):
+            scaling = saved["scaling"]
+            form = replace(
+                form, scaling=Scaling(tuple(scaling["mean"]), tuple(scaling["std"]), scaling["is_asked_for"])
+            )
+        return form
+
+
+SIGNS = TargetForm(coding="signs", floats=True)
+"""The form of labels that a file gives as −1 and 1."""
+SIGN_LABELS = ["-1", "1"]
+
+
+def fit_scaling(y: Array, standardize: bool | None) -> Scaling | None:
+    """The scaling of a regression's training targets. Unless `standardize` says, only those of unusual size get one."""
+    if standardize is False:
+        return None
+    known = np.ma.masked_invalid(y.astype(np.float64))
+    sizes = np.abs(known).mean(0).filled(0)
+    least, most = _USUAL_SIZES
+    if not standardize and not (sizes.max() > most or 0 < sizes.max() < least):
+        return None
+    mean = known.mean(0).filled(0)
+    varies = known.min(0).filled(0) < known.max(0).filled(0)
+    std = np.where(varies, known.std(0).filled(1), 1)
+    return Scaling(tuple(mean.tolist()), tuple(std.tolist()), is_asked_for=bool(standardize))

@@ -1,0 +1,139 @@
+"""Writing shards: a data set's rows, split among the clients and encoded, as the files of one folder."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fedloom.core.errors import InputError, first_few, plural
+from fedloom.core.numeric import Array
+from fedloom.core.randomness import stream
+from fedloom.data.dataset import Dataset, Encoding, lookalike_notes
+from fedloom.data.normalization import fit_normalization
+from fedloom.data.options import DataOptions
+from fedloom.data.partition_options import Listed, Natural
+from fedloom.data.ragged import is_ragged
+from fedloom.data.shards import CLIENT_NAMES, FORMAT, MANIFEST, SPLITS, UNSEEN_PREFIX, Spec, write_texts
+from fedloom.data.splits import ClientRows, Splits, assign_rows, draw_unseen, partition_of
+from fedloom.data.target_form import Scaling, TargetForm, fit_scaling
+
+_BLOCK_BYTES = 2**22
+_TARGET_DTYPES = {"regression": np.float32, "multi_label": np.uint8}
+
+
+def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -> None:
+    splits = assign_rows(data, dataset, seed)
+    notes = list(_unlisted_notes(data, dataset, splits))
+    if data.subset < 1:
+        splits = splits.sample(data.subset, stream(seed, "subset"))
+    unseen = draw_unseen(data, splits, seed)
+    seen = splits.only(~unseen, with_strays=True)
+    train = seen.train
+    encoding = dataset.encoding if isinstance(dataset.encoding, Encoding) else dataset.encoding(train.rows)
+    form = _target_form(data, dataset, train)
+    target_dtype = _TARGET_DTYPES.get(dataset.task, np.int64)
+    input_shape = encoding.apply(dataset.train.x[:1]).shape[1:]
+    normalization = {}
+    if data.normalize:
+        if dataset.vocabulary is not None or is_ragged(dataset.train.x):
+            raise InputError("data.normalize is for numbers, but this data's inputs are ids or text. Remove it.")
+        blocks = partial(_blocks, train.source.x, np.sort(train.rows), encoding.apply, _BLOCK_BYTES // 8)
+        normalization = fit_normalization(data.normalize, input_shape, dataset.divisor, blocks)
+
+    _write_splits(folder, "", seen, encoding, target_dtype)
+    if unseen.any():
+        _write_splits(folder, UNSEEN_PREFIX, splits.only(unseen, with_strays=False), encoding, target_dtype)
+
+    outputs = dataset.train.y.shape[1] if dataset.task == "regression" else len(dataset.labels)
+    notes += [*dataset.notes, *lookalike_notes(dataset.user_names, "clients"), *encoding.notes]
+    notes += _scaling_notes(form.scaling)
+    spec = Spec(input_shape, outputs or dataset.vocabulary or 0, dataset.task, dataset.vocabulary, form)
+    manifest = {
+        "format": FORMAT,
+        "spec": asdict(spec),
+        "divisor": dataset.divisor,
+        "labels": list(dataset.labels),
+        "preprocessing": encoding.preprocessing | normalization,
+        "notes": [*notes, *_split_notes(data, dataset, *seen)],
+        "sizes": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+
+
+def _target_form(data: DataOptions, dataset: Dataset, train: ClientRows) -> TargetForm:
+    if dataset.task != "regression":
+        if data.standardize_targets:
+            raise InputError(f"data.standardize_targets is for regression, but the task is {dataset.task}. Remove it.")
+        return dataset.target_form
+    y = train.source.y[np.sort(train.rows)]  # sorted, so that no sum depends on the partition
+    return replace(dataset.target_form, scaling=fit_scaling(y, data.standardize_targets))
+
+
+def _scaling_notes(scaling: Scaling | None) -> Iterator[str]:
+    if scaling is None:
+        return
+    pairs = zip(scaling.mean, scaling.std, strict=True)
+    formulas = first_few(f"{std:.6g} × output + {mean:.6g}" for mean, std in pairs)
+    when = "The model is trained" if scaling.is_asked_for else "Under the built-in loss, the model is trained"
+    yield (
+        f"{when} on standardized targets: its weights predict {formulas}. "
+        "The held-out metrics and load_model are in the targets' own units."
+    )
+
+
+def _write_splits(folder: Path, prefix: str, splits: Splits, inputs: Encoding, target_dtype: type) -> None:
+    for name, split in zip(SPLITS, splits, strict=True):
+        _write_rows(folder / f"{prefix}{name}_x.npy", split.source.x, split.rows, inputs.apply)
+        _write_rows(folder / f"{prefix}{name}_y.npy", split.source.y, split.rows, lambda y: y.astype(target_dtype))
+        np.save(folder / f"{prefix}{name}_offsets.npy", np.concatenate([[0], np.cumsum(split.sizes)]))
+    (folder / f"{prefix}{CLIENT_NAMES}").write_text(json.dumps(list(splits.names)))
+
+
+def _write_rows(path: Path, array: Array, rows: Array, encode: Callable[[Array], Array]) -> None:
+    if is_ragged(array):
+        write_texts(path, array[rows])
+        return
+    sample = encode(array[:1])
+    header = {"descr": sample.dtype.str, "fortran_order": False, "shape": (len(rows), *sample.shape[1:])}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(block.tobytes() for block in _blocks(array, rows, encode, _BLOCK_BYTES))
+
+
+def _blocks(array: Array, rows: Array, encode: Callable[[Array], Array], block_bytes: int) -> Iterator[Array]:
+    """encode(array[rows]) a block at a time, so that no second copy is held."""
+    step = max(1, block_bytes // max(encode(array[:1]).nbytes, array[:1].nbytes, 1))
+    return (encode(array[rows[start : start + step]]) for start in range(0, len(rows), step))
+
+
+def _unlisted_notes(data: DataOptions, dataset: Dataset, splits: Splits) -> Iterator[str]:
+    if isinstance(data.partition, Listed) and not dataset.overlap:
+        source = splits.train.source
+        if unlisted := len(source) - sum(len(split.rows) for split in splits if split.source is source):
+            yield f"The partition lists no client for {unlisted:,} of the {len(source):,} rows."
+
+
+def _split_notes(
+    data: DataOptions, dataset: Dataset, train: ClientRows, validation: ClientRows, test: ClientRows
+) -> Iterator[str]:
+    if test.source is dataset.test and data.test_split not in (0, DataOptions().test_split):
+        yield "data.test_split is not used, because this source has a test set of its own."
+    by_client = test.source.users is not None and isinstance(partition_of(data, dataset), Natural)
+    if (by_client or data.test_set == "matched") and (strays := len(test.rows) - test.sizes.sum()):
+        yield f"Only the pooled metrics include the {plural(strays, 'test row')} of no training client."
+    kept = len(train.rows)
+    for name, split, fraction in ("validation", validation, data.validation_split), ("test", test, data.test_split):
+        kept += len(split.rows)
+        share = len(split.rows) / kept
+        if fraction and not len(split.rows):
+            yield f"There are no {name} rows: no client has enough examples to spare one. Use fewer clients."
+        elif split.source is train.source and abs(share - fraction) > max(0.05, fraction / 2):
+            yield f"The {name} rows are {share:.0%}, not {fraction:.0%}, because each client's share is rounded."
+        if dataset.task == "classification" and len(split.rows):
+            unseen = np.setdiff1d(split.source.y[split.rows], train.source.y[train.rows])
+            if len(unseen):
+                labels = first_few(repr(dataset.labels[label]) for label in unseen)
+                yield f"Labels in the {name} rows that no training row has: {labels}."
