@@ -19,9 +19,6 @@ T = TypeVar("T")
 IsOutage = Callable[[BaseException], bool]
 log = logging.getLogger(__name__)
 
-BUSY_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
-"""What a proxy answers while the server behind it is down or busy."""
-
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 """What versions of OpenSSL call a plain answer to a handshake."""
 

@@ -17,6 +17,7 @@ from prefect.runtime import flow_run
 
 from fedloom.runtime.mlflow.pages import has_pages, mlflow_page
 from fedloom.runtime.prefect.client import is_recording
+from fedloom.runtime.prefect.outages import without_waiting
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,13 @@ class ProgressBar:
 
     @_logging_errors()
     def show(self, share: float, text: str) -> None:
-        if self._id:
-            artifacts.update_progress_artifact(self._id, 100 * share, text)
-        elif is_recording():
-            _remove("progress")
-            self._id = artifacts.create_progress_artifact(100 * share, description=text)
+        # Only the last state is worth waiting for.
+        with without_waiting() if share < 1 else contextlib.nullcontext():
+            if self._id:
+                artifacts.update_progress_artifact(self._id, 100 * share, text)
+            elif is_recording():
+                _remove("progress")
+                self._id = artifacts.create_progress_artifact(100 * share, description=text)
 
 
 @_logging_errors()
