@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from fedloom.core.errors import InputError, explain_full_disk
+from fedloom.core.permissions import make_private
 
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
@@ -21,6 +22,8 @@ _NO_TELEMETRY = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+_IN_THE_HOME = ("artifacts", "cache", "logs", "mlflow.*", "prefect", "prefect.*", "reports", "store", "up.*")
+"""What fedloom keeps in the home. The user may keep other things there, whose modes are theirs to choose."""
 
 
 def home() -> Path:
@@ -28,14 +31,23 @@ def home() -> Path:
 
 
 def writable_home() -> Path:
-    """The home, created if need be, for a command that writes there."""
+    """The home, created if need be and closed to other accounts, for a command that writes there."""
     try:
         with explain_full_disk(home()):
-            home().mkdir(parents=True, exist_ok=True)
+            home().mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=home()).close()
+            make_private(home(), _IN_THE_HOME)
     except OSError as error:
         raise InputError(f"Cannot write to {home()}: {error.strerror}. Set FEDLOOM_HOME to another folder.") from None
     return home()
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents. In the home they are private, and elsewhere they follow the umask."""
+    if folder.is_relative_to(home()):
+        home().mkdir(0o700, parents=True, exist_ok=True)
+        make_private(home(), _IN_THE_HOME)
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def switch_telemetry_off() -> None:

@@ -5,7 +5,7 @@ import socket
 
 from filelock import FileLock
 
-from fedloom.core.environment import home
+from fedloom.core.environment import home, make_folder
 from fedloom.runtime.garbage import gc_paused
 from fedloom.runtime.processes import ChildProcess, Ready
 
@@ -20,7 +20,7 @@ _SETTINGS = {
 
 def prefect_home() -> dict[str, str]:
     """The environment variable that puts Prefect's files in our home."""
-    home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder, but not those above it.
+    make_folder(home())  # Prefect makes its own folder, but not those above it.
     return {"PREFECT_HOME": str(home() / "prefect")}
 
 
