@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -90,6 +90,17 @@ class TargetView:
         rows = main.reshape(-1, self.spec.outputs)
         converted = (rows * rows.new_tensor(scaling.std) + rows.new_tensor(scaling.mean)).reshape(main.shape)
         return tree_map_only(Tensor, lambda each: converted if each is main else each, outputs)
+
+
+def predict_in_own_units(module: nn.Module, spec: Spec, has_own_loss: bool) -> None:
+    """Make a module that was trained on standardized targets return its predictions in their own units."""
+    view = TargetView(spec, has_own_loss)
+    if view.is_scaled:
+        module.register_forward_hook(partial(_converted, view))
+
+
+def _converted(view: TargetView, module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    return view.in_own_units(outputs)
 
 
 class Paired:
