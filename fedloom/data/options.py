@@ -437,8 +437,10 @@ class DataOptions(Options):
     normalize: Normalize | None = Field(
         None, description="true scales each channel to mean 0 and deviation 1. Or give the mean and std to use."
     )
-    standardize_targets: bool = Field(
-        False, description="Scale a regression's targets to mean 0 and deviation 1. Metrics are then in those units."
+    standardize_targets: bool | None = Field(
+        None,
+        description="Train a regression on targets of mean 0 and deviation 1. Metrics stay in their own units. "
+        "Default: if they are very large or very small, and the loss is the built-in one.",
     )
     seed: int | None = Field(None, ge=0, description="Fixes the splits and the partition. Default: the run's.")
 
