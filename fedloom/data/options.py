@@ -275,7 +275,10 @@ class Instructions(TextTable):
     """Prompts and responses, a row each. Only the response is learnt. It needs `pip install 'fedloom[hf]'`."""
 
     type: Literal["instructions"] = "instructions"
-    prompt: str = Field("{instruction}", description="The prompt's template, with the names of columns in braces.")
+    prompt: str | None = Field(
+        "{instruction}",
+        description="The prompt's template, with the names of columns in braces. Default: {instruction} alone.",
+    )
     output_column: Name = Field("response", description="The column that holds the response.")
     chat_template: bool | None = Field(
         None, description="Put the prompt and the response in the model's chat template. Default: if it has one."
@@ -286,21 +289,27 @@ class Instructions(TextTable):
 
     @field_validator("prompt")
     @classmethod
-    def _names_columns(cls, prompt: str) -> str:
+    def _names_columns(cls, prompt: str | None) -> str | None:
+        if prompt is None:
+            return None
         fields = [part[1:] for part in Formatter().parse(prompt) if part[1] is not None]
         if not fields or any(not name or style or conversion for name, style, conversion in fields):
             raise ValueError('name columns in braces, as in "Q: {question}", and write any other brace twice')
         return prompt
 
     @property
+    def template(self) -> str:
+        return self.prompt or "{instruction}"
+
+    @property
     def prompt_columns(self) -> list[str]:
-        return list(dict.fromkeys(name for _, name, _, _ in Formatter().parse(self.prompt) if name))
+        return list(dict.fromkeys(name for _, name, _, _ in Formatter().parse(self.template) if name))
 
     def fill_prompt(self, row: Mapping[str, Any]) -> str:
         for name in (name for name in self.prompt_columns if name not in row):
             raise InputError(f"The prompt needs '{name}', but was given only {', '.join(row)}.")
         # Not `format`, to which a dot or a number in a column's name means something else.
-        return "".join(text + (str(row[name]) if name else "") for text, name, _, _ in Formatter().parse(self.prompt))
+        return "".join(text + (str(row[name]) if name else "") for text, name, _, _ in Formatter().parse(self.template))
 
 
 class ArraySource(Options):

@@ -182,21 +182,32 @@ def _joined(train: Rows, test: Rows, natural: bool) -> Rows:
 
 
 def _matched(test: ClientRows, train: ClientRows, by_class: bool, rng: np.random.Generator) -> ClientRows:
-    """Deal out the test rows, each class in the shares of its training rows. One that nobody trains on is left over."""
-    trained, tested = (
-        each.source.y[each.rows] if by_class else np.zeros(len(each.rows), np.int64) for each in (train, test)
-    )
+    def labels(split: ClientRows) -> Array:
+        return split.source.y[split.rows] if by_class else np.zeros(len(split.rows), np.int64)
+
+    owners = matched_owners(labels(train), train.sizes, labels(test), rng)
+    return ClientRows.of(test.source, test.rows, owners, len(train.sizes))
+
+
+def matched_owners(trained: Array, sizes: Array, tested: Array, rng: np.random.Generator) -> Array:
+    """The client of each test row, when each class is dealt out in the shares of its training rows.
+
+    `trained` has the classes of the training rows, client after client, and `sizes` each client's number of them.
+    `tested` has those of the test rows. A row of a class that nobody trains on gets -1.
+    """
     classes = max(trained.max(), tested.max(initial=0)) + 1
-    held, wanted = np.bincount(trained, minlength=classes), np.bincount(tested, minlength=classes)
-    holders = train.owners[np.argsort(trained, kind="stable")]
+    held = np.bincount(trained, minlength=classes)
+    wanted = np.bincount(tested, minlength=classes)
+    holders = np.repeat(np.arange(len(sizes)), sizes)[np.argsort(trained, kind="stable")]
     order = rng.permutation(len(tested))
     order = order[np.argsort(tested[order], kind="stable")]
     # A class's test rows go to the holders of evenly spaced training rows, so each count is within one of its share.
-    label, start = tested[order], rng.integers(np.maximum(held, 1))
+    label = tested[order]
+    start = rng.integers(np.maximum(held, 1))
     at = (np.cumsum(held) - held)[label] + (ranks(wanted) * held[label] + start[label]) // wanted[label]
     owners = np.empty(len(order), np.int64)
     owners[order] = np.where(held[label] > 0, holders.take(at, mode="clip"), -1)
-    return ClientRows.of(test.source, test.rows, owners, len(train.sizes))
+    return owners
 
 
 def _hold_out(
