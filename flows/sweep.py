@@ -32,11 +32,12 @@ from fedloom.runtime.prefect.states import was_scheduled
 from fedloom.runtime.runtime import Runtime, current_runtime
 from fedloom.storage.lease import Lease, LeaseHeld
 from fedloom.sweeps.cells import Cell, cells_of
+from fedloom.sweeps.held_out import on_trials_split, rows_apart
 from fedloom.sweeps.options import Comparison, load_sweep
 from fedloom.sweeps.plan import Plan, plan_of
 from fedloom.sweeps.record import SweepRecord
 from fedloom.sweeps.search import Search, with_winners
-from fedloom.tasks.sweep import check, publish
+from fedloom.tasks.sweep import check, publish, sharding
 
 log = logging.getLogger(__name__)
 
@@ -142,17 +143,24 @@ def _prepare(
     plan: Plan, searches: list[Search], record: SweepRecord, tracked: TrackedSweep, runtime: Runtime
 ) -> tuple[list[str], list[CellRun]]:
     """The identities of the cells, and a job for each that has not ended. Equal settings share their runs."""
-    cells, runs = cells_of(with_winners(plan.settings, searches), record.seeds(plan.seeds)), tracked.runs()
+    seeds = record.seeds(plan.seeds)
+    test_rows = rows_apart(plan, seeds, sharding(runtime))
+    cells = [
+        on_trials_split(cell) if test_rows[cell.setting.name] == "pinned" else cell
+        for cell in cells_of(with_winners(plan.settings, searches), seeds)
+    ]
+    runs = tracked.runs()
     ended = {identity for identity, run in runs.items() if status_of(run) in ENDED}
     identities = check(cells, plan, ended, runtime)
-    record.set_rows(plan, cells, identities, {search.setting.name: search.result() for search in searches})
+    record.set_rows(plan, cells, identities, {search.setting.name: search.result() for search in searches}, test_rows)
     tracked.save_record(record)
     link_to_mlflow(tracked.uri, tracked.experiment_id, pages.view_path(record.view), "Compare the runs")
 
     first_cells: dict[str, Cell] = {}
     for identity, cell in zip(identities, cells, strict=True):
         first_cells.setdefault(identity, cell)
-    jobs, rows = [], {setting.name: row for row, setting in enumerate(plan.settings)}
+    jobs = []
+    rows = {setting.name: row for row, setting in enumerate(plan.settings)}
     for identity, cell in first_cells.items():
         tags = tracked.tags(cell, identity, rows[cell.setting.name], record.view)
         if identity in ended:

@@ -35,7 +35,7 @@ class Tuner:
         metrics = check_searches(plan, self._shards_of, runtime)
         self._tracked = TrackedSweep(runtime.tracking_uri, f"{name[:190]} (trials)")
         self.searches = [
-            Search(setting, plan.tuning, metrics[setting.name], self._tracked.name)
+            Search(setting, plan.tuning_by(metrics[setting.name]), metrics[setting.name], self._tracked.name)
             for setting in plan.settings
             if setting.ranges
         ]

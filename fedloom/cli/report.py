@@ -1,6 +1,5 @@
 """fedloom report."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -56,16 +55,15 @@ def _changed(report: "Report", changes: Mapping[str, Any]) -> "Report":
             )
     stored = Comparison(report=report.options, target=report.target).model_dump(include={"report", "target"})
     sweep = validate(Comparison, override(Comparison, stored, changes))
-    options, target = sweep.report, sweep.target
-    options.check([setting.point for setting in report.settings], target)
+    sweep.report.check([setting.point for setting in report.settings], sweep.target)
+    changed = report.changed(sweep.report, sweep.target)
     # What the sweep itself named may belong to runs that have yet to end, so only what is new is checked.
-    if report.metrics and options.needed_metrics - report.options.needed_metrics:
-        options.check_metrics(report.metrics)
-    if report.metrics and target and target != report.target and target.metric not in report.metrics:
-        hint = suggestion(target.metric, sorted(report.metrics))
-        raise InputError(f"target.metric: no run of this sweep logs '{target.metric}'. {hint}")
-    stops_at_target = report.stops_at_target and target == report.target
-    return dataclasses.replace(report, options=options, target=target, stops_at_target=stops_at_target)
+    if changed.metrics and sweep.report.needed_metrics - report.options.needed_metrics:
+        sweep.report.check_metrics([setting.logged for setting in changed.settings])
+    if changed.metrics and sweep.target and sweep.target != report.target and not changed.has(sweep.target.metric):
+        hint = suggestion(sweep.target.metric, sorted(changed.metrics))
+        raise InputError(f"target.metric: no run of this sweep logs '{sweep.target.metric}'. {hint}")
+    return changed
 
 
 def show_report(

@@ -1,25 +1,19 @@
-"""What a sweep's report shows. None of it changes a run."""
+"""What a sweep's report shows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Literal, get_args
 
 from pydantic import Field
 
 from fedloom.core.errors import InputError, suggestion
 from fedloom.core.options import Options
+from fedloom.options.columns import used_column
 from fedloom.options.stopping import Target
 
 Cost = Literal["round", "sim_time_s", "bytes", "client_epochs"]
 
 TO_TARGET = {f"{cost}_to_target": cost for cost in get_args(Cost)}
 """The metrics that the report works out, each with the cost that it reads at the target."""
-
-
-def global_metric(metric: str) -> str:
-    """The metric that stands in for a personal one in a run without personal models. Any other stands for itself."""
-    if metric.startswith(("personal_test_", "personal_validation_")):
-        return metric.removeprefix("personal_")
-    return f"client_{metric.removeprefix('personal_')}" if metric.startswith("personal_") else metric
 
 
 class ReportOptions(Options):
@@ -33,7 +27,12 @@ class ReportOptions(Options):
     metrics: str | list[str] | None = Field(
         None,
         description="What the cells hold: any logged metric, or several, such as epsilon or round_to_target. "
-        "Default: the task's main metric.",
+        "Default: the main metric.",
+    )
+    model: Literal["used", "global"] = Field(
+        "used",
+        description="Whose scores are compared: those of the model that a setting's clients use, which is the "
+        "personal one where they have any, or always those of the global model.",
     )
     spread: Literal["interval", "std"] = Field(
         "interval", description="What follows ±: half of the 95% interval over seeds, or their standard deviation."
@@ -50,8 +49,17 @@ class ReportOptions(Options):
 
     @property
     def needed_metrics(self) -> set[str]:
-        """The metrics named here that some run has to log. `bytes` is the sum of two that all runs log."""
-        return {*self.metric_names, *self.better} - {*TO_TARGET, "bytes"}
+        """The metrics named here that some run has to log. Traffic and clients follow from what all runs log."""
+        return {*self.metric_names, *self.better} - {*TO_TARGET, "bytes", "clients_per_round"}
+
+    def compared(self, logged: Collection[str]) -> set[str]:
+        """Those of a run's columns that the comparison reads."""
+        return {name for name in logged if self.model == "used" or not name.startswith("personal_")}
+
+    def unlogged(self, logged: Iterable[Collection[str]]) -> list[str]:
+        """The metrics named here that no run has, given the columns of each."""
+        compared = [self.compared(columns) for columns in logged]
+        return sorted(name for name in self.needed_metrics if not any(used_column(name, each) for each in compared))
 
     def column_options(self, points: Collection[dict[str, str]]) -> list[str]:
         """The options that go across, under the names that they have in the settings' `points` on the grid."""
@@ -67,12 +75,14 @@ class ReportOptions(Options):
         for metric in self.metric_names:
             if metric in TO_TARGET and not target:
                 raise InputError(f"report.metrics: {metric} needs a target, such as `target: {{value: 0.9}}`.")
+            if metric.startswith("personal_") and self.model == "global":
+                raise InputError(f"report.metrics: {metric} is no score of the global model. Remove report.model.")
 
-    def check_metrics(self, logged: Collection[str]) -> None:
-        """Raise InputError if these options name a metric that is not among those `logged`."""
-        if unknown := sorted(self.needed_metrics - {*logged}):
+    def check_metrics(self, logged: Collection[Collection[str]]) -> None:
+        """Raise InputError if these options name a metric that no run has, given the columns of each."""
+        if unknown := self.unlogged(logged):
             option = "metrics" if unknown[0] in self.metric_names else "better"
-            hint = suggestion(unknown[0], sorted({*logged, *TO_TARGET}))
+            hint = suggestion(unknown[0], sorted(set(TO_TARGET).union(*logged)))
             raise InputError(f"report.{option}: no run of this sweep logs '{unknown[0]}'. {hint}")
 
 

@@ -2,19 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from fedloom.core.numeric import Array
-from fedloom.options.report import ReportOptions, global_metric
+from fedloom.options.columns import has_personal_models, reads_test_rows, score_of, used_column
+from fedloom.options.report import ReportOptions
 from fedloom.options.stopping import Target
+from fedloom.report.criteria import Criteria, MainScores
 from fedloom.report.searches import SearchResult
 from fedloom.report.statistics import Estimate, estimate, paired_difference
-from fedloom.report.units import Unit, is_running_total, lower_is_better, unit_of
+from fedloom.report.units import CLIENTS_PER_ROUND, UPLOADS, Unit, is_running_total, unit_of
 
 FINAL, VALIDATION = "final", "validation"
 """The quantities besides the costs: the final value of the reported metric, and of the one that selects the best."""
@@ -22,14 +25,15 @@ COSTS = ("sim_time_s", "bytes", "client_epochs")
 ENDED = ("finished", "diverged")
 """The statuses that are a result. Any other, such as a failure, says nothing about the setting."""
 
-_MAIN_METRICS = (
-    *(
-        f"{split}_{score}"
-        for split in ("personal_test", "test", "personal_validation", "validation")
-        for score in ("accuracy", "rmse", "perplexity", "loss")
-    ),
-    "train_loss",
-)
+TestRows = Literal["apart", "pinned", "redrawn"]
+"""How a setting's test rows lie to its validation rows.
+
+apart: no seed validates on a row that another tests on.
+pinned: that is so because the sweep gave all seeds one split.
+redrawn: each seed draws its own test rows, from among those that the others train and validate on.
+"""
+Obstacle = Literal["no validation", "redrawn", "stopped on test", "no direction"]
+"""A reason why the best of some settings cannot be chosen."""
 
 
 @dataclass(frozen=True)
@@ -41,22 +45,30 @@ class RunResult:
     history: pd.DataFrame
     id: str | None = None
     url: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Its options as text, by their dotted names."""
 
-    def logs(self, name: str) -> bool:
-        return name in self.history and bool(self.history[name].notna().any())
+    @cached_property
+    def logged(self) -> frozenset[str]:
+        """The columns of the history that have any value."""
+        return frozenset(self.history.columns[self.history.notna().any()])
 
     def column(self, name: str) -> Array:
-        """A column of the history, or NaNs if there is no such column. `bytes` is up and down together.
+        """A metric at each evaluation, or NaNs if the run lacks it. A score is that of the model that the clients use.
 
-        In a run without personal models, the global model's score stands in for a personal one.
+        `bytes` is up and down together, and `clients_per_round` is the mean of the rounds so far.
         """
-        if name.startswith("personal_") and not self.logs(name):
-            name = global_metric(name)
         if name == "bytes":
             return self.column("bytes_up") + self.column("bytes_down")
-        if name not in self.history:
-            return np.full(len(self.history), math.nan)
-        return np.asarray(self.history[name], float)
+        if name == CLIENTS_PER_ROUND:
+            return np.asarray(sum(map(self.column, UPLOADS)) / self.column("round"))
+        used = used_column(name, self.logged)
+        return np.asarray(self.history[used], float) if used else np.full(len(self.history), math.nan)
+
+    def as_compared(self, options: ReportOptions) -> "RunResult":
+        """This run without the scores of the models that the comparison leaves aside."""
+        aside = self.logged - options.compared(self.logged)
+        return replace(self, history=self.history.drop(columns=list(aside))) if aside else self
 
     def final(self, metric: str, last: int = 1) -> float:
         """The metric's mean over the last evaluations, or NaN if the run did not finish. A total is never averaged."""
@@ -70,11 +82,14 @@ class RunResult:
         diverged = self.status == "finished" and not np.isnan(values).all() and not np.isfinite(values[-1])
         return replace(self, status="diverged") if diverged else self
 
-    def cost(self, cost: str, target: Target | None) -> float:
+    def cost(self, cost: str, target: Target | None, stops_there: bool = False) -> float:
         """The cost up to the first evaluation that met the target, or NaN if none did."""
         if target is None or self.status not in ENDED:
             return math.nan
-        met = self.column(cost)[np.fromiter(map(target.is_met_by, self.column(target.metric)), bool)]
+        # A run that stops at the target watches the very column that it names, if it has that.
+        is_watched = stops_there and target.metric in self.logged
+        values = self.history[target.metric] if is_watched else self.column(target.metric)
+        met = self.column(cost)[np.fromiter(map(target.is_met_by, values), bool)]
         return float(met[0]) if len(met) else math.nan
 
 
@@ -93,6 +108,30 @@ class SettingResult:
     """A key that settings share if they ran on the same data."""
     search: SearchResult | None = None
     """Its trials, if it was tuned."""
+    test_rows: TestRows = "apart"
+    stops_on_test: bool = False
+    """Whether the test rows decide when its runs end."""
+    unused: list[str] = field(default_factory=list)
+    """The options that it inherits from the sweep and has no use for."""
+
+    @property
+    def method(self) -> tuple[str | None, ...]:
+        """A key that settings share if they differ only in the numbers that a grid gave them."""
+        if not self.point:
+            return (self.name,)
+        kept = (value for option, value in self.point.items() if value[:1].isalpha() or option in self.unused)
+        return (self.variant, *kept)
+
+    @cached_property
+    def logged(self) -> frozenset[str]:
+        return frozenset[str]().union(*(run.logged for run in self.runs))
+
+    @property
+    def model(self) -> str | None:
+        """Whose scores it has: personal or global. None until a run has ended."""
+        if not self.logged:
+            return None
+        return "personal" if has_personal_models(self.logged) else "global"
 
     @property
     def statuses(self) -> Counter[str]:
@@ -105,15 +144,21 @@ class SettingResult:
     def has(self, metric: str) -> bool:
         return any(not np.isnan(run.column(metric)).all() for run in self.runs)
 
-    def stands_in_for(self, metric: str) -> bool:
-        """Whether its figure for a personal metric is that of its global model."""
-        return metric.startswith("personal_") and self.has(metric) and not any(run.logs(metric) for run in self.runs)
-
     def finals(self, metric: str, last: int = 1) -> dict[int, float]:
-        return {run.seed: value for run in self.runs if math.isfinite(value := run.final(metric, last))}
+        return _finite({run.seed: run.final(metric, last) for run in self.runs})
 
-    def costs(self, cost: str, target: Target | None) -> dict[int, float]:
-        return {run.seed: value for run in self.runs if math.isfinite(value := run.cost(cost, target))}
+    def costs(self, cost: str, target: Target | None, stops_there: bool = False) -> dict[int, float]:
+        return _finite({run.seed: run.cost(cost, target, stops_there) for run in self.runs})
+
+    def with_runs(self, change: Callable[[RunResult], RunResult]) -> "SettingResult":
+        return replace(self, runs=[change(run) for run in self.runs])
+
+    def checked_for_divergence(self, metric: str) -> "SettingResult":
+        return self.with_runs(lambda run: run.checked_for_divergence(metric))
+
+
+def _finite(values: dict[int, float]) -> dict[int, float]:
+    return {seed: value for seed, value in values.items() if math.isfinite(value)}
 
 
 def by_data(settings: Iterable[SettingResult]) -> list[list[SettingResult]]:
@@ -134,12 +179,19 @@ class Report:
     stops_at_target: bool = False
     """Whether runs end at the target. If so, a final value tells only how far a run overshot it."""
     options: ReportOptions = field(default_factory=ReportOptions)
+    mains: MainScores = field(default_factory=MainScores)
 
     def __post_init__(self) -> None:
-        self.settings = [
-            replace(each, runs=[run.checked_for_divergence(self.metric) for run in each.runs]) for each in self.settings
-        ]
+        self._given = self.settings
+        self.criteria = Criteria(self.mains, self.options, self.target)
+        self._compared = [each.with_runs(lambda run: run.as_compared(self.options)) for each in self.settings]
+        self.settings = [each.checked_for_divergence(self.metric) for each in self._compared]
         self._by_name = {setting.name: setting for setting in self.settings}
+
+    def changed(self, options: ReportOptions, target: Target | None) -> "Report":
+        """The report of the same runs with other options, or another target."""
+        stops_at_target = self.stops_at_target and target == self.target
+        return Report(self.name, self._given, target, stops_at_target, options, self.mains)
 
     @cached_property
     def seeds(self) -> list[int]:
@@ -148,39 +200,60 @@ class Report:
     @cached_property
     def metrics(self) -> set[str]:
         """The names of the metrics for which any run has a value."""
-        histories = [run.history for setting in self.settings for run in setting.runs]
-        return {name for history in histories for name in history.columns[history.notna().any()]}
+        return set[str]().union(*(setting.logged for setting in self._compared))
+
+    def has(self, metric: str) -> bool:
+        return any(setting.has(metric) for setting in self._compared)
 
     @cached_property
     def metric(self) -> str:
-        """The metric whose final value is reported: the target's, on test data, or else the task's usual one.
-
-        If any run scores personal models, theirs is the one.
-        """
-        wanted = self.target.metric if self.target else ""
-        split, _, score = global_metric(wanted).partition("_")
-        of_target = (f"personal_test_{score}", f"test_{score}", f"personal_validation_{score}", wanted)
-        candidates = (*of_target, *_MAIN_METRICS) if split in ("test", "validation") else _MAIN_METRICS
-        return next((name for name in candidates if name in self.metrics), _MAIN_METRICS[0])
+        """The metric whose final value is reported: the leading score, on test rows if there are any."""
+        return self._leading_metric(self._compared)
 
     @cached_property
-    def selection_metric(self) -> str:
-        """The metric that selects the best setting: on validation data, if every setting with a result has some."""
-        validation = self.metric.replace("test_", "validation_", 1)
-        scored = [setting for setting in self.settings if setting.finals(self.metric)]
-        return validation if scored and all(setting.finals(validation) for setting in scored) else self.metric
+    def leading_metrics(self) -> list[str]:
+        """The reported metric, and then that of any data on which it is not the one that leads."""
+        groups = (group for group in by_data(self._compared) if any(each.logged for each in group))
+        by_score = {score_of(metric): metric for metric in map(self._leading_metric, groups)}
+        by_score.pop(score_of(self.metric), None)
+        return [self.metric, *by_score.values()]
+
+    def _leading_metric(self, settings: list[SettingResult]) -> str:
+        logged = [each.logged for each in settings if each.logged]
+        if score := self.criteria.leading_score(logged):
+            columns = [f"{whose}{split}_{score}" for split in ("test", "validation") for whose in ("personal_", "")]
+            return next(column for column in columns if any(column in each for each in logged))
+        return "train_loss" if logged else f"test_{next(iter(self.mains.named), 'accuracy')}"
+
+    @cached_property
+    def selection_metric(self) -> str | None:
+        """The reported metric on validation rows, by which the best setting is chosen. None if no run has it."""
+        validation = self.metric.replace("test_", "validation_", 1) if reads_test_rows(self.metric) else self.metric
+        return validation if score_of(validation) and self.has(validation) else None
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """The quantities that are final values."""
+        return (FINAL,) if self.selection_metric in (None, self.metric) else (FINAL, VALIDATION)
+
+    @cached_property
+    def goal(self) -> Target | None:
+        """The target, to be met in the direction in which its metric is better."""
+        if self.target is None or self.target.direction or self.stops_at_target or not score_of(self.target.metric):
+            return self.target
+        is_lower = self.criteria.is_lower_better(self.target.metric)
+        return self.target.model_copy(update={"direction": "below" if is_lower else "above"})
 
     def target_is_on(self, metric: str) -> bool:
         """Whether the target is a value of this metric, or of the same score on validation data."""
-        return self.target is not None and self.target.metric in (metric, metric.replace("test_", "validation_", 1))
+        if self.target is None:
+            return False
+        plain = metric.removeprefix("personal_")
+        return self.target.metric.removeprefix("personal_") in (plain, plain.replace("test_", "validation_", 1))
 
-    def is_lower_better(self, metric: str) -> bool:
-        if metric in self.options.better:
-            return self.options.better[metric] == "lower"
-        is_targeted = metric == self.metric and (self.target_is_on(metric) or self.target_is_on(global_metric(metric)))
-        if self.target and self.target.direction and is_targeted:
-            return self.target.direction == "below"
-        return lower_is_better(metric)
+    def costs_of(self, setting: SettingResult, cost: str) -> dict[int, float]:
+        """What reaching the target cost each of a setting's runs that did."""
+        return setting.costs(cost, self.goal, self.stops_at_target)
 
     @property
     def costs(self) -> tuple[str, ...]:
@@ -203,73 +276,111 @@ class Report:
     def reached(self, setting: SettingResult) -> int:
         return len(self.values(setting, "round"))
 
-    def difference(self, setting: SettingResult, quantity: str) -> Estimate:
-        baseline = self.baseline_of(setting)
+    def difference(self, setting: SettingResult, quantity: str, baseline: SettingResult | None = None) -> Estimate:
+        """The paired difference from a baseline, which by default is the setting's own."""
+        baseline = baseline or self.baseline_of(setting)
         if baseline is None or baseline is setting:
             return Estimate()
         return paired_difference(self.values(setting, quantity), self.values(baseline, quantity))
 
+    def baselines_of(self, setting: SettingResult) -> list[SettingResult]:
+        """What a setting is compared with: the best of its baseline's settings, or all if that cannot be chosen."""
+        groups = by_data(self._by_name[name] for name in setting.baselines)
+        for rivals in groups:
+            if rivals[0].data == setting.data:
+                return self.ranking(rivals)[:1] or rivals
+        # On other data, their validation rows may be this setting's test rows.
+        return groups[0] if groups else []
+
     def baseline_of(self, setting: SettingResult) -> SettingResult | None:
-        candidates = [self._by_name[name] for name in setting.baselines]
-        groups = by_data(candidates)
-        rivals = next((group for group in groups if group[0].data == setting.data), groups[0] if groups else [])
-        return next(iter(self.ranked(rivals) or rivals), None)
+        """The one setting that this is compared with, if there is just one."""
+        baselines = self.baselines_of(setting)
+        return baselines[0] if len(baselines) == 1 else None
 
     @cached_property
     def baseline_name(self) -> str | None:
         """What the tables call the baseline, or None if no setting has one."""
-        names = {baseline.name for setting in self.settings if (baseline := self.baseline_of(setting))}
+        names = {baseline.name for baseline in map(self.baseline_of, self.settings) if baseline}
         return "its baseline" if len(names) > 1 else next(iter(names), None)
 
     @cached_property
     def best(self) -> list[SettingResult]:
-        """For each data on which several settings ran, the best of them."""
-        return [best for rivals in by_data(self.settings) if len(rivals) > 1 for best in self.ranked(rivals)[:1]]
+        """The best setting of each group of several that share their data, where it can be chosen."""
+        return [best for rivals in by_data(self.settings) if len(rivals) > 1 for best in self.ranking(rivals)[:1]]
 
     @cached_property
     def best_by_variant(self) -> list[SettingResult]:
-        """Each variant's best setting on each data."""
+        """Each variant's best setting on each data, where it can be chosen."""
         variants: dict[tuple[str | None, str], list[SettingResult]] = {}
         for setting in self.settings:
             variants.setdefault((setting.variant, setting.data), []).append(setting)
-        return [best for rivals in variants.values() for best in self.ranked(rivals)[:1]]
+        return [best for rivals in variants.values() for best in self.ranking(rivals)[:1]]
+
+    def obstacle(self, rivals: list[SettingResult]) -> Obstacle | None:
+        """Why the best of these settings cannot be chosen without test rows, or None if it can."""
+        ended = [each for each in rivals if each.ended]
+        if self.selection_metric is None or any(each.name in self._unvalidated for each in ended):
+            return "no validation"
+        if any(each.test_rows == "redrawn" for each in ended):
+            return "redrawn"
+        if any(each.stops_on_test for each in ended):
+            return "stopped on test"
+        return "no direction" if self.criteria.is_lower_better(self.selection_metric) is None else None
+
+    def ranking(self, rivals: list[SettingResult]) -> list[SettingResult]:
+        """Those of these settings that have a result, best first. It is empty if there is an obstacle."""
+        if self.obstacle(rivals):
+            return []
+        return sorted((each for each in rivals if each.name in self._ranks), key=lambda each: self._ranks[each.name])
 
     def ranked(self, settings: list[SettingResult]) -> list[SettingResult]:
-        """The settings with a result, by their place among all that ran on their data: the firsts, the seconds, …"""
-        places = self._places
+        """The settings that have a place among all that ran on their data: the firsts, the seconds, …"""
+        rankings = map(self.ranking, by_data(self.settings))
+        places = {each.name: place for ranking in rankings for place, each in enumerate(ranking)}
         return sorted((each for each in settings if each.name in places), key=lambda each: places[each.name])
 
     @cached_property
+    def quantity_names(self) -> dict[str, str]:
+        """The metric that each reported quantity is."""
+        finals = {FINAL: self.metric, VALIDATION: self.selection_metric or self.metric}
+        return {each: finals[each] for each in self.scores} | {cost: f"{cost}_to_target" for cost in self.costs}
+
+    @cached_property
     def units(self) -> dict[str, Unit]:
-        names = {FINAL: self.metric, VALIDATION: self.selection_metric} | {
-            cost: f"{cost}_to_target" for cost in self.costs
-        }
         return {
             quantity: unit_of(name, [self.estimate(each, quantity).mean for each in self.settings])
-            for quantity, name in names.items()
+            for quantity, name in self.quantity_names.items()
         }
 
     @cached_property
     def _values(self) -> dict[str, dict[str, dict[int, float]]]:
-        last = self.options.last
         return {
-            setting.name: {
-                FINAL: setting.finals(self.metric, last),
-                VALIDATION: setting.finals(self.selection_metric, last),
-            }
-            | {cost: setting.costs(cost, self.target) for cost in ("round", *COSTS)}
+            setting.name: {each: setting.finals(self.quantity_names[each], self.options.last) for each in self.scores}
+            | {cost: self.costs_of(setting, cost) for cost in ("round", *COSTS)}
             for setting in self.settings
         }
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        groups = by_data(setting for setting in self.settings if self.values(setting, VALIDATION))
-        return {each.name: place for rivals in groups for place, each in enumerate(sorted(rivals, key=self._rank))}
+    def _unvalidated(self) -> set[str]:
+        """The names of the settings whose runs have finished without the selection metric."""
+        metric = self.selection_metric or ""
+        return {each.name for each in self._compared if each.statuses["finished"] and not each.has(metric)}
 
-    def _rank(self, setting: SettingResult) -> tuple[float, ...]:
-        """A key that is least for the best. Divergence counts first, since a mean over survivors flatters."""
-        final = self.estimate(setting, VALIDATION).mean * (1 if self.is_lower_better(self.metric) else -1)
-        diverged = setting.statuses["diverged"] / setting.ended
-        if self.stops_at_target and (reached := self.reached(setting)):
-            return diverged, -reached / setting.ended, self.estimate(setting, "sim_time_s").mean, final
-        return diverged, 0, 0, final
+    @cached_property
+    def _ranks(self) -> dict[str, tuple[float, ...]]:
+        """For each setting that has a result on validation rows, a key that is least for the best."""
+        metric = self.selection_metric or ""
+        sign = 1 if self.criteria.is_lower_better(metric) else -1
+        ranks: dict[str, tuple[float, ...]] = {}
+        # Not `settings`, in which a test score can mark a run as diverged.
+        for setting in (each.checked_for_divergence(metric) for each in self._compared):
+            if finals := setting.finals(metric, self.options.last):
+                times = self.costs_of(setting, "sim_time_s") if self.stops_at_target else {}
+                ranks[setting.name] = (
+                    # Divergence counts first, since a mean over survivors flatters.
+                    setting.statuses["diverged"] / setting.ended,
+                    -len(times) / setting.ended,
+                    estimate(times.values()).mean if times else 0,
+                    sign * estimate(finals.values()).mean,
+                )
+        return ranks

@@ -12,9 +12,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import fedloom
+from fedloom.core.environment import make_folder
 from fedloom.core.errors import InputError
-from fedloom.report import tables, tuning
-from fedloom.report.comparison import ENDED, FINAL, VALIDATION, Report, SettingResult
+from fedloom.report import budgets, captions, tables, tuning
+from fedloom.report.comparison import ENDED, FINAL, Report, SettingResult
 from fedloom.report.markup import latex, markdown_table
 from fedloom.report.paper import PaperTable
 from fedloom.report.plots import columns, search
@@ -55,7 +56,7 @@ def leading_picture(report: Report) -> str:
 
 def write(files: dict[str, bytes], folder: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         for name, content in files.items():
             (folder / name).write_bytes(content)
     except OSError as error:
@@ -80,14 +81,14 @@ def _page(paper: PaperTable, figures: dict[str, Figure], downloads: dict[str, by
         most_panels=columns.MOST_PANELS,
         most_curves=plots.MOST_CURVES,
         final=report.units[FINAL],
-        target=tables.target_text(report),
+        target=captions.target_text(report),
         results=tables.results(report),
         differences=tables.differences(report),
         every_run=tables.every_run(report),
         winners=tuning.winners(report),
         tuning_warnings=tuning.warnings(report),
         left_out_searches=max(len(search.panels_of(report)) - search.MOST_PANELS, 0),
-        advice=tables.advice(report),
+        advice=captions.advice(report),
         picture=lambda name: _data_uri(plots.encode(figures[name], "svg"), "image/svg+xml"),
         drawn=len(plots.drawn_settings(report)),
         downloads={name: _data_uri(content, "text/plain") for name, content in downloads.items()},
@@ -104,7 +105,8 @@ def runs_frame(report: Report) -> pd.DataFrame:
     """A row per run: the values that the means are taken over."""
     return pd.DataFrame(
         {"setting": setting.name, "seed": run.seed, "status": run.status, "run_id": run.id}
-        | {name: report.values(setting, each).get(run.seed, math.nan) for each, name in _column_names(report).items()}
+        | {name: report.values(setting, each).get(run.seed, math.nan) for each, name in report.quantity_names.items()}
+        | {budget: run.final(budget) for budget in budgets.BUDGETS}
         for setting in report.settings
         for run in setting.runs
     )
@@ -120,13 +122,6 @@ def _escape_formula(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
 
-def _column_names(report: Report) -> dict[str, str]:
-    names = {FINAL: report.metric}
-    if report.selection_metric != report.metric:
-        names[VALIDATION] = report.selection_metric
-    return names | {cost: f"{cost}_to_target" for cost in report.costs}
-
-
 def _setting_row(report: Report, setting: SettingResult) -> dict[str, Any]:
     best = {each.name for each in report.best}
     row: dict[str, Any] = {"setting": setting.name, "variant": setting.variant, "best": setting.name in best}
@@ -134,11 +129,13 @@ def _setting_row(report: Report, setting: SettingResult) -> dict[str, Any]:
     row["unfinished"] = len(setting.runs) - setting.ended
     if report.target:
         row["reached_target"] = report.reached(setting)
-    for quantity, name in _column_names(report).items():
+    for quantity, name in report.quantity_names.items():
         row |= _interval(name, report.estimate(setting, quantity))
+    row |= {budget: budgets.spent(setting, budget) for budget in budgets.BUDGETS}
+    row |= {"model": setting.model, "unused_options": " ".join(setting.unused)}
     if baseline := report.baseline_of(setting):
         row["baseline"] = baseline.name
-        for quantity, name in _column_names(report).items():
+        for quantity, name in report.quantity_names.items():
             difference = report.difference(setting, quantity)
             row |= _interval(f"{name}_difference", difference)
             row |= {f"{name}_difference_pairs": difference.seeds, f"{name}_difference_p": difference.p_value}
@@ -146,5 +143,5 @@ def _setting_row(report: Report, setting: SettingResult) -> dict[str, Any]:
 
 
 def _interval(name: str, estimate: Estimate) -> dict[str, float]:
-    mean, margin = estimate.mean, estimate.margin
-    return {name: mean, f"{name}_low": mean - margin, f"{name}_high": mean + margin}
+    mean = estimate.mean
+    return {name: mean, f"{name}_low": mean - estimate.margin, f"{name}_high": mean + estimate.margin}

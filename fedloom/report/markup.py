@@ -13,9 +13,10 @@ from rich.console import Console
 from rich.text import Text
 
 from fedloom.report import tuning
+from fedloom.report.captions import advice
 from fedloom.report.comparison import Report
 from fedloom.report.paper import PaperTable
-from fedloom.report.tables import advice, results
+from fedloom.report.tables import results
 from fedloom.report.text_table import TextTable
 
 _MARKDOWN_WIDTH = 76
@@ -47,7 +48,8 @@ _LATEX |= {
 
 def _shown_tables(report: Report) -> list[TextTable]:
     """The paper's table, if it leads, and that of all settings, whose notes here end with the advice."""
-    paper, settings = PaperTable(report), results(report)
+    paper = PaperTable(report)
+    settings = results(report)
     settings.notes.extend(advice(report))
     shown = [paper.text(), settings] if paper.leads else [settings]
     if winners := tuning.winners(report):

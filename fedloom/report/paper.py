@@ -1,5 +1,6 @@
 """The table as papers print it: methods down, settings across, and the best of each column in bold."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import pandas as pd
 
 from fedloom.core.errors import first_few, suggestion
 from fedloom.options.report import TO_TARGET
-from fedloom.report import tables
+from fedloom.report import budgets, captions
 from fedloom.report.comparison import Report, SettingResult, by_data
 from fedloom.report.statistics import Estimate, estimate
 from fedloom.report.text_table import TextTable
@@ -52,12 +53,15 @@ class PaperTable:
     @property
     def leads(self) -> bool:
         """Whether it is shown first. Otherwise it would only repeat a part of the table of all settings."""
-        return bool(self.across or self.report.options.metrics)
+        return bool(self.across or self.report.options.metrics) or len(self.report.leading_metrics) > 1
 
     @cached_property
     def metrics(self) -> list[str]:
-        usual = ["round_to_target", "sim_time_s_to_target"] if self.report.stops_at_target else [self.report.metric]
-        return self.report.options.metric_names or usual
+        if self.report.options.metrics:
+            return self.report.options.metric_names
+        if self.report.stops_at_target:
+            return ["round_to_target", "sim_time_s_to_target"]
+        return self.report.leading_metrics
 
     @cached_property
     def rows(self) -> list[str]:
@@ -74,6 +78,16 @@ class PaperTable:
             column.settings[self._row_name(setting)] = setting
         return sorted(columns.values(), key=lambda column: not column.point)
 
+    @cached_property
+    def differing_budgets(self) -> list[str]:
+        """The budgets in which the rows of some column differ, unless the table shows them anyway."""
+        in_columns = [budgets.differing(self.report, list(column.settings.values())) for column in self.columns]
+        differing = (budget for budget in budgets.BUDGETS if any(budget in each for each in in_columns))
+        return [budget for budget in differing if budget not in self.metrics]
+
+    def settings_of(self, row: str) -> list[SettingResult]:
+        return [column.settings[row] for column in self.columns if row in column.settings]
+
     def text(self) -> TextTable:
         """The table with its figures written out. Each metric has a group of columns."""
         first = "Method" if any(setting.variant for setting in self.report.settings) else "Setting"
@@ -81,7 +95,8 @@ class PaperTable:
         for metric in self.metrics:
             unit = self._units[metric]
             for column in self.columns:
-                place, best = len(table.header), self._best(column, metric)
+                place = len(table.header)
+                best = self._best(column, metric)
                 table.header.append(column.heading if self.across else unit.title)
                 if self.across:
                     table.groups[place] = unit.title
@@ -106,6 +121,13 @@ class PaperTable:
                     spread = {"_std": figure.std} if self.report.options.spread == "std" else spread
                     values = {"": figure.mean, **spread, "_seeds": figure.seeds}
                     row |= {f"{metric}{part}{where}": value for part, value in values.items()}
+        for budget, column in itertools.product(self.differing_budgets, self.columns):
+            where = f"[{column.key}]" if self.across else ""
+            for name, setting in column.settings.items():
+                rows[name][f"{budget}{where}"] = budgets.spent(setting, budget)
+        if any(setting.model == "personal" for setting in self.report.settings):
+            for name, row in rows.items():
+                row["model"] = " and ".join(sorted({each.model for each in self.settings_of(name) if each.model}))
         return pd.DataFrame(rows.values())
 
     def _row_name(self, setting: SettingResult) -> str:
@@ -120,7 +142,7 @@ class PaperTable:
 
     def _estimate(self, setting: SettingResult, metric: str) -> Estimate:
         if metric in TO_TARGET:
-            return estimate(setting.costs(TO_TARGET[metric], self.report.target).values())
+            return estimate(self.report.costs_of(setting, TO_TARGET[metric]).values())
         return estimate(setting.finals(metric, self.report.options.last).values())
 
     @cached_property
@@ -148,40 +170,83 @@ class PaperTable:
 
     def _best(self, column: Column, metric: str) -> set[str]:
         """The names of the column's best settings, among those on the same data. Figures that print alike tie."""
-        unit, sign = self._units[metric], 1 if self.report.is_lower_better(metric) else -1
+        is_lower = self.report.criteria.is_lower_better(metric)
+        if is_lower is None:
+            return set()
+        sign = 1 if is_lower else -1
 
         def rank(setting: SettingResult) -> tuple[float, float]:
             # Lost seeds count first, since a mean over survivors flatters.
             figure = self._estimate(setting, metric)
-            return 1 - figure.seeds / setting.ended, sign * unit.rounded(figure.mean) if figure.seeds else math.inf
+            value = sign * self._units[metric].rounded(figure.mean) if figure.seeds else math.inf
+            return 1 - figure.seeds / setting.ended, value
 
         best: set[str] = set()
-        for rivals in by_data(each for each in column.settings.values() if each.ended and self._applies(each, metric)):
-            if len(rivals) > 1 and (top := min(map(rank, rivals)))[0] < 1:
-                best |= {setting.name for setting in rivals if rank(setting) == top}
+        for rivals in self._rivals(column, metric):
+            ranks = {each.name: rank(each) for each in self._entrants(rivals)}
+            best |= {name for name, place in ranks.items() if place == min(ranks.values()) and place[0] < 1}
         return best
+
+    def _rivals(self, column: Column, metric: str) -> list[list[SettingResult]]:
+        """The column's groups of several settings that have run on the same data."""
+        settings = (each for each in column.settings.values() if each.ended and self._applies(each, metric))
+        return [rivals for rivals in by_data(settings) if len(rivals) > 1]
+
+    def _contests(self, metric: str) -> list[list[SettingResult]]:
+        return [rivals for column in self.columns for rivals in self._rivals(column, metric)]
+
+    def _entrants(self, rivals: list[SettingResult]) -> list[SettingResult]:
+        """The setting with which each method competes for bold. Of several, it is the best on validation rows.
+
+        If that cannot be chosen nothing competes, since bold would then pick a setting by its test score.
+        """
+        entrants = []
+        for settings in _by_method(rivals):
+            if len(settings) > 1 and self.report.obstacle(settings):
+                return []
+            entrants += self.report.ranking(settings)[:1] if len(settings) > 1 else settings
+        return entrants
 
     def _notes(self) -> Iterator[str]:
         report = self.report
         figures = [(setting, self._estimate(setting, name)) for setting in report.settings for name in self.metrics]
         logged = [metric for metric in self.metrics if metric not in TO_TARGET]
-        yield from tables.figure_notes(report, [figure for _, figure in figures], logged)
+        yield from captions.figure_notes(report, [figure for _, figure in figures], logged)
         if any(0 < figure.seeds < len(setting.runs) for setting, figure in figures):
             yield "(k/n): only k of the n seeds gave a figure. A seed that diverged or missed counts against the best."
         if len(logged) < len(self.metrics):
-            yield f"A cost to target is up to the first evaluation with {tables.target_text(report)}."
+            yield f"A cost to target is up to the first evaluation with {captions.target_text(report)}."
+            yield from captions.watched_notes(report)
         yield from self._bold_notes()
-        yield from tables.stand_in_notes(report, logged)
+        yield from captions.setting_notes(report, logged)
+        yield from budgets.sentences(report, self.differing_budgets, {row: self.settings_of(row) for row in self.rows})
         for metric in logged:
-            if report.metrics and not any(setting.has(metric) for setting in report.settings):
+            if report.metrics and not report.has(metric):
                 yield f"No run has {metric}. {suggestion(metric, sorted(report.metrics))}"
 
     def _bold_notes(self) -> Iterator[str]:
+        is_lower_better = self.report.criteria.is_lower_better
         bolded = [metric for metric in self.metrics if any(self._best(column, metric) for column in self.columns)]
-        lowest = [self._units[metric].name for metric in bolded if self.report.is_lower_better(metric)]
+        lowest = [self._units[metric].name for metric in bolded if is_lower_better(metric)]
         if lowest and len(lowest) < len(bolded):
             yield f"Bold is the best of a column: the lowest for {first_few(lowest, 10)}, and otherwise the highest."
         elif bolded:
             yield f"Bold is the {'lowest' if lowest else 'highest'} of a column."
+        contests = {metric: self._contests(metric) for metric in self.metrics}
+        with_grids = [each for each in itertools.chain(*contests.values()) if len(_by_method(each)) < len(each)]
+        if any(map(self._entrants, with_grids)):
+            yield "Of a method's several settings, only the best on validation rows can be bold."
+        if not all(map(self._entrants, with_grids)):
+            yield "Nothing is bold where that would choose among a method's settings on test rows."
+        for metric in self.metrics:
+            if contests[metric] and is_lower_better(metric) is None:
+                yield f"No {metric} is bold, since report.better does not say which way it is better."
         if any(len(by_data(each for each in column.settings.values() if each.ended)) > 1 for column in self.columns):
             yield "Rows that ran on different data are not ranked against each other."
+
+
+def _by_method(settings: list[SettingResult]) -> list[list[SettingResult]]:
+    methods: dict[tuple[str | None, ...], list[SettingResult]] = {}
+    for setting in settings:
+        methods.setdefault(setting.method, []).append(setting)
+    return list(methods.values())

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pandas as pd
 
-from fedloom.core.errors import plural
+from fedloom.core.errors import first_few, plural
 from fedloom.options.names import short_names, show_value
 from fedloom.report.comparison import Report
 from fedloom.report.searches import SearchResult
@@ -58,7 +58,7 @@ def winners(report: Report) -> TextTable | None:
 
 
 def warnings(report: Report) -> list[str]:
-    """What may make the tuned settings look worse than they are."""
+    """What may make the tuned settings look other than they are."""
     at_edges: dict[tuple[str, str, str], list[str]] = {}
     sentences = []
     for name, search in searches_of(report).items():
@@ -71,6 +71,10 @@ def warnings(report: Report) -> list[str]:
             sentences.append(f"No trial of {name} finished, so it has no runs. Change its ranges.")
         elif failed := sum(trial.status == "failed" for trial in search.trials):
             sentences.append(f"{plural(failed, 'trial')} of {name} failed, so running again may change its winner.")
+    if leaking := [each.name for each in report.settings if each.search and each.test_rows == "redrawn"]:
+        sentences.append(
+            f"The trials of {first_few(leaking)} may have run on rows that a seed tests on. Run the sweep again."
+        )
     for (option, end, ends), names in at_edges.items():
         sentences.append(
             f"The best {option} lies at the {end} edge of {ends} for {'; '.join(names)}. "

@@ -12,7 +12,10 @@ from fedloom.report.statistics import Estimate
 
 NO_VALUE = "–"
 
+CLIENTS_PER_ROUND = "clients_per_round"
+
 _TITLES = {
+    CLIENTS_PER_ROUND: "Clients a round",
     "sim_time_s": "Simulated time",
     "bytes": "Traffic",
     "bytes_up": "Upload traffic",
@@ -22,6 +25,7 @@ _TITLES = {
     "staleness_max": "Highest staleness",
 }
 _PHRASES = {
+    "estimated_(.+)": "{} (estimated)",
     "unseen_(.+)": "{} on unseen clients",
     "(?:client_|(?=personal_))(.+)_mean": "{}, mean over clients",
     "(?:client_|(?=personal_))(.+)_std": "{}, deviation over clients",
@@ -31,9 +35,10 @@ _SPELLINGS = {"rmse": "RMSE", "auc": "AUC", "macro f1": "macro-F1"}
 _SHARES = ("accuracy", "macro_f1", "participation")
 _BYTES = ("B", "kB", "MB", "GB", "TB")
 _TRAFFIC = ("bytes", "bytes_up", "bytes_down")
+UPLOADS = tuple(f"uploads_{outcome}" for outcome in ("applied", "dropped", "rejected", "discarded"))
 _COUNTS = (
-    *("round", "rounds_skipped", "client_epochs", "wasted_epochs"),
-    *(f"uploads_{outcome}" for outcome in ("applied", "dropped", "rejected", "discarded")),
+    *("round", CLIENTS_PER_ROUND, "rounds_skipped", "client_epochs", "wasted_epochs"),
+    *UPLOADS,
 )
 _RUNNING_TOTALS = (*_TRAFFIC, *_COUNTS, "sim_time_s", "epsilon", "participation", "staleness_mean", "staleness_max")
 
@@ -43,10 +48,16 @@ def is_running_total(metric: str) -> bool:
     return metric in _RUNNING_TOTALS
 
 
-def lower_is_better(metric: str) -> bool:
-    """True for losses and errors, for what a run spends, for unevenness among clients, and for an attack's success."""
-    is_spent = metric in TO_TARGET or (is_running_total(metric) and metric not in ("participation", "uploads_applied"))
-    return is_spent or metric.endswith("_std") or metric.startswith("backdoor_") or stopping.lower_is_better(metric)
+def lower_is_better(metric: str) -> bool | None:
+    """True for losses and errors, for what a run spends, for unevenness among clients, and for an attack's success.
+
+    None for a metric whose name does not tell.
+    """
+    if is_running_total(metric):
+        return metric not in ("participation", "uploads_applied")
+    if metric in TO_TARGET or metric.endswith("_std") or metric.startswith("backdoor_"):
+        return True
+    return stopping.lower_is_better(metric) if stopping.name_tells_direction(metric) else None
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,12 @@ from fedloom.core.options import Python
 from fedloom.data.io.files import Fetched
 from fedloom.data.shards import Shards
 from fedloom.engine.run import Run
+from fedloom.options.columns import used_column
 from fedloom.options.experiment import Experiment
-from fedloom.options.report import global_metric
 from fedloom.options.stopping import Target
 from fedloom.sweeps.cells import cells_of
-from fedloom.sweeps.plan import ErrorCollector, Plan
-from fedloom.sweeps.search import on_validation_data
-
-_MAIN_SCORES = ("accuracy", "rmse", "perplexity", "loss")
+from fedloom.sweeps.held_out import check_tuned_data
+from fedloom.sweeps.plan import ErrorCollector, Plan, by_data
 
 
 def cached_shards(
@@ -40,50 +38,61 @@ def cached_shards(
 def dry_run(options: Experiment, shards: Shards, target: Target | None = None) -> str:
     """Return the run's trainer. Raises InputError if the options do not fit the data, or lack `target`'s metric."""
     with contextlib.closing(Run(options, shards)) as run:
-        if target and not {target.metric, global_metric(target.metric)} & {*(logged := run.metric_names())}:
+        logged = run.metric_names()
+        if target and not used_column(target.metric, logged):
             raise InputError(f"target.metric: this run has no '{target.metric}'. {suggestion(target.metric, logged)}")
         return run.trainer
 
 
 def tuning_metrics(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> dict[str, str]:
     """The metric that ranks each tuned setting's trials. Raises InputError if a range's end does not fit the data."""
-    metrics, errors = {}, ErrorCollector()
+    errors = ErrorCollector()
+    logged: dict[str, set[str]] = {}
     for setting in plan.settings:
         with errors.collect(setting.name):
             for options in setting.extremes():
-                dry_run(options, shards := shards_of(options), plan.target)
+                shards = shards_of(options)
+                dry_run(options, shards, plan.target)
                 if setting.ranges and not len(shards.validation):
                     raise InputError("tune needs validation data to rank trials on. Set data.validation_split.")
-            if setting.ranges:
-                with contextlib.closing(Run(setting.experiment, shards_of(setting.experiment))) as run:
-                    metrics[setting.name] = _tuning_metric(plan, run.metric_names())
+            check_tuned_data(setting, shards_of)
+            logged[setting.name] = plan.report.compared(_logged(setting.experiment, shards_of))
+    errors.raise_if_any()
+
+    metrics = {}
+    for rivals in by_data(plan.settings):
+        score = plan.criteria.leading_score([logged[each.name] for each in rivals])
+        for setting in (each for each in rivals if each.ranges):
+            with errors.collect(setting.name):
+                metrics[setting.name] = _tuning_metric(plan, score, logged[setting.name])
     errors.raise_if_any()
     return metrics
 
 
-def _tuning_metric(plan: Plan, logged: list[str]) -> str:
-    """The metric that was asked for, or else the report's own on validation data, of personal models if any."""
-    if asked := plan.tuning.metric:
-        candidates = [asked, global_metric(asked)]
-    else:
-        target = on_validation_data(plan.target)
-        scores = [global_metric(target.metric).removeprefix("validation_"), *_MAIN_SCORES] if target else _MAIN_SCORES
-        candidates = [f"{whose}validation_{score}" for score in scores for whose in ("personal_", "")]
-    if metric := next((name for name in candidates if name in logged), None):
-        return metric
-    hint = suggestion(candidates[0], [name for name in logged if "validation" in name])
-    raise InputError(f"tuning.metric: this run has no '{candidates[0]}'. {hint}")
+def _tuning_metric(plan: Plan, leading_score: str | None, logged: set[str]) -> str:
+    """The metric that was asked for, or else the one that leads, for the model that the clients use."""
+    wanted = plan.tuning.metric or f"validation_{leading_score}"
+    metric = used_column(wanted, logged)
+    if metric is None:
+        hint = suggestion(wanted, sorted(name for name in logged if "validation" in name))
+        raise InputError(f"tuning.metric: this run has no '{wanted}'. {hint}")
+    plan.tuning_by(metric)
+    return metric
+
+
+def _logged(options: Experiment, shards_of: Callable[[Experiment], Shards]) -> list[str]:
+    with contextlib.closing(Run(options, shards_of(options))) as run:
+        return run.metric_names()
 
 
 def check_report_metrics(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> None:
     """Raise InputError if the report names a metric that no setting will log."""
-    logged: set[str] = set()
+    logged: list[list[str]] = []
     for cell in cells_of(plan.settings, plan.seeds[:1]):
         options = cell.experiment
         # A user's own method may log metrics whose names show only once it runs.
         is_own = any(isinstance(part, Python) for name, part in options if name in ("strategy", "client"))
-        if is_own or plan.report.needed_metrics <= logged:
+        if is_own or not plan.report.unlogged(logged):
             return
-        with contextlib.closing(Run(options, shards_of(options))) as run:
-            logged.update(run.metric_names())
+        logged.append(_logged(options, shards_of))
     plan.report.check_metrics(logged)

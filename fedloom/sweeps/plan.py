@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from fedloom.options.overrides import override
 from fedloom.options.report import ReportOptions
 from fedloom.options.stopping import Target
 from fedloom.options.tuning import Range, TuningOptions, Values, ranges_of
+from fedloom.report.criteria import Criteria, MainScores
 from fedloom.sweeps.options import MOST_CELLS, Comparison, Grid
 
 _ERRORS_SHOWN = 5
@@ -40,6 +42,11 @@ class Setting:
     """The options to tune."""
     build: Callable[[Values], Experiment]
     """Its options with given values for the tuned ones."""
+
+    @property
+    def data(self) -> str:
+        """A hash of its `data` options."""
+        return hashlib.sha256(self.experiment.data.model_dump_json().encode()).hexdigest()
 
     def at(self, values: Values) -> "Setting":
         return replace(self, experiment=self.build(values))
@@ -71,6 +78,22 @@ class Plan:
     def tunes(self) -> bool:
         return any(setting.ranges for setting in self.settings)
 
+    @functools.cached_property
+    def criteria(self) -> Criteria:
+        return Criteria(MainScores.of(setting.experiment for setting in self.settings), self.report, self.target)
+
+    def tuning_by(self, metric: str) -> TuningOptions:
+        """How trials are ranked by this metric. Raises InputError if nothing says which way it is better."""
+        if self.tuning.direction:
+            return self.tuning
+        is_lower = self.criteria.is_lower_better(metric)
+        if is_lower is None:
+            raise InputError(
+                f"Trials cannot be ranked by {metric}, whose name does not tell which way is better. "
+                "Name it in evaluation.main and give evaluation.direction, or give tuning.direction."
+            )
+        return self.tuning.model_copy(update={"direction": "minimize" if is_lower else "maximize"})
+
     def references(self) -> list[str]:
         """Every `module:function` of the user's that a cell or a trial would load."""
         experiments = (options for setting in self.settings for options in setting.extremes())
@@ -90,11 +113,30 @@ def plan_of(sweep: Comparison) -> Plan:
     settings = expand(sweep)
     if sweep.tuning != TuningOptions() and not any(setting.ranges for setting in settings):
         raise InputError("tuning has nothing to tune. Give the options and their ranges under `tune:`.")
+    _check_mains(settings)
     stops_at = {setting.experiment.stop.target for setting in settings}
     target = sweep.target or (stops_at.pop() if len(stops_at) == 1 else None)
     sweep.report.check([setting.point for setting in settings], target)
     seeds = sweep.seeds or [settings[0].experiment.seed]
     return Plan(settings, baselines(sweep, settings), seeds, target, sweep.report, sweep.tuning)
+
+
+def by_data(settings: Iterable[Setting]) -> list[list[Setting]]:
+    """The settings in groups that run on the same data, and so are compared with each other."""
+    groups: dict[str, list[Setting]] = {}
+    for setting in settings:
+        groups.setdefault(setting.data, []).append(setting)
+    return list(groups.values())
+
+
+def _check_mains(settings: list[Setting]) -> None:
+    for rivals in by_data(settings):
+        named = MainScores.of(each.experiment for each in rivals).named
+        if len(named) > 1:
+            raise InputError(
+                f"evaluation.main: settings on the same data are compared by one metric, not by {' and '.join(named)}. "
+                "Name one in the base, and list the others under report.metrics."
+            )
 
 
 class ErrorCollector:

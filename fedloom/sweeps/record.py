@@ -3,19 +3,25 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from pydantic import BaseModel, model_validator
 
 from fedloom.core.errors import InputError
+from fedloom.options.columns import reads_test_rows
 from fedloom.options.report import ReportOptions
 from fedloom.options.stopping import Target
+from fedloom.report.comparison import Report, RunResult, SettingResult, TestRows
+from fedloom.report.criteria import MainScores
 from fedloom.report.searches import SearchResult
 from fedloom.sweeps.cells import Cell
 from fedloom.sweeps.plan import Plan, Setting
 
-FORMAT = 2
+FORMAT = 3
+"""Format 3 added the main metrics, and each row's `test_rows`, `stops_on_test` and `unused`."""
+
+_WITH_TEST_SET = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 
 
 class RowRecord(BaseModel):
@@ -31,11 +37,49 @@ class RowRecord(BaseModel):
     data: str | None = None
     """A hash of the setting's `data` options. Format 1 has none."""
     search: SearchResult | None = None
+    test_rows: TestRows | None = None
+    """None in formats 1 and 2, as is `stops_on_test`."""
+    stops_on_test: bool | None = None
+    unused: list[str] = []
+    """The options that the setting inherits and has no use for."""
 
     @classmethod
-    def of(cls, setting: Setting, baselines: list[str]) -> Self:
-        data = hashlib.sha256(setting.experiment.data.model_dump_json().encode()).hexdigest()
-        return cls(name=setting.name, variant=setting.variant, baselines=baselines, point=setting.point, data=data)
+    def of(cls, setting: Setting, baselines: list[str], test_rows: TestRows = "apart") -> Self:
+        target = setting.experiment.stop.target
+        return cls(
+            name=setting.name,
+            variant=setting.variant,
+            baselines=baselines,
+            point=setting.point,
+            data=setting.data,
+            test_rows=test_rows,
+            stops_on_test=target is not None and reads_test_rows(target.metric),
+        )
+
+    def result(self, runs: list[RunResult]) -> SettingResult:
+        """The setting with its runs. What an earlier format did not store is read from their options."""
+        options = {name: value for run in runs for name, value in run.options.items()}
+        of_data = sorted(option for option in options.items() if option[0].startswith("data."))
+        stops_on_test = reads_test_rows(options.get("stop.target.metric", ""))
+        return SettingResult(
+            name=self.name,
+            runs=runs,
+            variant=self.variant,
+            baselines=self.baselines,
+            point=self.point,
+            data=self.data or str(of_data),
+            search=self.search,
+            test_rows=self.test_rows or self._test_rows_by(options),
+            stops_on_test=stops_on_test if self.stops_on_test is None else self.stops_on_test,
+            unused=self.unused,
+        )
+
+    def _test_rows_by(self, options: Mapping[str, str]) -> TestRows:
+        """Without the data, test rows count as redrawn unless a run's options show that they were not."""
+        has_test_set = options.get("data.source.type") in _WITH_TEST_SET and options.get("data.test_set") != "resplit"
+        # Trials ran on the base's seed, which need not be the cells'.
+        is_one_seed = len(self.cells) == 1 and self.search is None
+        return "apart" if has_test_set or is_one_seed or options.get("data.seed") != "null" else "redrawn"
 
     @model_validator(mode="after")
     def _point_from_name(self) -> Self:
@@ -57,6 +101,8 @@ class SweepRecord(BaseModel):
     target: Target | None = None
     stops_at_target: bool = False
     report: ReportOptions = ReportOptions()
+    mains: MainScores | None = None
+    """None in formats 1 and 2."""
     rows: list[RowRecord] = []
     view: str = "fedloom"
     """The name of the view in MLflow that compares these rows, and none of another sweep of the same name."""
@@ -70,16 +116,35 @@ class SweepRecord(BaseModel):
             raise InputError(f"The sweep '{record.name}' was last run by a newer fedloom. Upgrade fedloom.")
         return record
 
+    def comparison(self, run_of: Callable[[int, str], RunResult]) -> Report:
+        """The sweep's report. `run_of` finds a cell's run by its seed and its identity."""
+        if not self.rows:
+            raise InputError(f"The sweep '{self.name}' has no record of its cells. Run it again with `fedloom sweep`.")
+        settings = [row.result([run_of(seed, cell) for seed, cell in row.cells.items()]) for row in self.rows]
+        mains = self.mains or _mains_of([run for setting in settings for run in setting.runs])
+        return Report(self.name, settings, self.target, self.stops_at_target, self.report, mains)
+
     def set_rows(
-        self, plan: Plan, cells: list[Cell], identities: list[str], searches: Mapping[str, SearchResult]
+        self,
+        plan: Plan,
+        cells: list[Cell],
+        identities: list[str],
+        searches: Mapping[str, SearchResult],
+        test_rows: Mapping[str, TestRows] = {},
     ) -> None:
-        rows = {each.name: RowRecord.of(each, plan.baselines.get(each.name, [])) for each in plan.settings}
-        self.report = plan.report
-        for row in rows.values():
-            row.cells, row.search = dict.fromkeys(self.seeds(plan.seeds), ""), searches.get(row.name)
+        rows = {}
+        for setting in plan.settings:
+            row = RowRecord.of(setting, plan.baselines.get(setting.name, []), test_rows.get(setting.name, "apart"))
+            row.cells = dict.fromkeys(self.seeds(plan.seeds), "")
+            row.search = searches.get(row.name)
+            rows[row.name] = row
         for cell, identity in zip(cells, identities, strict=True):
             rows[cell.setting.name].cells[cell.seed] = identity
-        self.rows, self.target, self.stops_at_target = list(rows.values()), plan.target, plan.stops_at_target
+        self.rows = list(rows.values())
+        self.target = plan.target
+        self.stops_at_target = plan.stops_at_target
+        self.report = plan.report
+        self.mains = plan.criteria.mains
         # More seeds leave it the same view.
         first_cells = [(row.name, row.cells[plan.seeds[0]]) for row in self.rows]
         self.view = hashlib.sha256(json.dumps(first_cells).encode()).hexdigest()[:12]
@@ -92,3 +157,11 @@ class SweepRecord(BaseModel):
         if count and flow_run_id not in self.fresh_seeds:
             first = max(self.seeds(listed)) + 1
             self.fresh_seeds[flow_run_id] = list(range(first, first + count))
+
+
+def _mains_of(runs: list[RunResult]) -> MainScores:
+    """The main metrics of runs that could name none: under a loss of the user's own, the first of their metrics."""
+    own = set()
+    for options in (run.options for run in runs if run.options.get("train.loss", "null") != "null"):
+        own.update(re.findall(r':(\w+)"', options.get("evaluation.metrics", ""))[:1])
+    return MainScores(own=sorted(own))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from fedloom.core.errors import InputError
+from fedloom.options.columns import used_column
 from fedloom.options.stopping import StopOptions, Target
 from fedloom.options.tuning import TuningOptions, Values
 from fedloom.report.searches import SearchResult, TrialResult, TrialStatus
@@ -55,13 +56,23 @@ def has_reached(row: Mapping[str, float], stop: StopOptions, share: float) -> bo
     return any(row.get(name, 0) / limit >= share for name, limit in limits.items() if limit)
 
 
+def _meets(row: Mapping[str, float], target: Target) -> bool:
+    """Whether a row meets the target at which its run stops, in the named column or else in the personal one."""
+    logged = [name for name, value in row.items() if not math.isnan(value)]
+    column = target.metric if target.metric in logged else used_column(target.metric, logged)
+    return column is not None and target.is_met_by(row[column])
+
+
 class Search:
     """Call `due`, run those trials to their `rung`, give each to `observe`, and repeat until none is due."""
 
     def __init__(self, setting: Setting, tuning: TuningOptions, metric: str, name: str) -> None:
         """`name` is that of the trials' experiment."""
-        self.setting, self.metric, self._name = setting, metric, name
-        self._sign, self._rungs = 1 if tuning.minimizes(metric) else -1, _RUNGS[tuning.pruner]
+        self.setting = setting
+        self.metric = metric
+        self._name = name
+        self._sign = 1 if tuning.minimizes(metric) else -1
+        self._rungs = _RUNGS[tuning.pruner]
         self.planned = tuning.count(setting.ranges)
         self.trials: list[Trial] = []
         self._is_over = False
@@ -85,7 +96,8 @@ class Search:
 
         A run that an earlier search took further is read only as far as the rung.
         """
-        stop, rows = trial.cell.experiment.stop, history.to_dict("records")
+        stop = trial.cell.experiment.stop
+        rows = history.to_dict("records")
         row = next((row for row in rows if has_reached(row, stop, self.rung(trial))), None)
         is_end = status in ("finished", "diverged") and (row is None or row is rows[-1])
         if row is None and not is_end:
@@ -94,7 +106,7 @@ class Search:
         if (is_end and status == "diverged") or not math.isfinite(row.get(self.metric, math.nan)):
             trial.status = "diverged"
             return True
-        is_met = stop.target and stop.target.is_met_by(row.get(stop.target.metric, math.nan))
+        is_met = stop.target is not None and _meets(row, stop.target)
         score = Score(int(row["round"]), row[self.metric], row["sim_time_s"] if is_met else math.inf)
         trial.scores += [score] * (len(self._rungs) - len(trial.scores) if is_end else 1)
         trial.status = "finished" if is_end else "paused"
@@ -123,7 +135,7 @@ class Search:
         )
 
     def _promoted(self) -> list[Trial]:
-        """Those that wait at the lowest rung at which any of the best third does.
+        """The paused trials to promote next: the best third of the lowest rung that still has some of them waiting.
 
         One that diverges or fails further on leaves the count, so that the next best takes its place.
         """

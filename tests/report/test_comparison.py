@@ -6,11 +6,12 @@ import pytest
 from scipy import stats
 
 from fedloom.options.stopping import Target
+from fedloom.report.captions import notes
 from fedloom.report.comparison import FINAL, Report, RunResult, SettingResult
 from fedloom.report.files import settings_frame
 from fedloom.report.plots.sweep import mean_curve
-from fedloom.report.tables import differences, notes, results
-from tests.report.fake_results import run, setting
+from fedloom.report.tables import differences, results
+from tests.report.fake_results import run, setting, validated
 
 TARGET = Target(value=0.8)
 
@@ -99,13 +100,13 @@ def test_costs_are_at_the_first_crossing_of_the_seeds_that_reached_the_target():
 
     report = Report("sweep", [some, never], TARGET)
     assert row_of(report, "some")["Reached target"] == "3/4"
-    assert list(row_of(report, "never").values())[-4:] == ["0/2", "missed", "missed", "missed"]
+    assert list(row_of(report, "never").values())[4:8] == ["0/2", "missed", "missed", "missed"]
     assert "understate the cost" in " ".join(notes(report))
 
 
 def test_diverged_and_failed_runs_are_counted_but_not_averaged():
     runs = [run(0, [0.9]), run(1, [0.1], "diverged"), RunResult(2, "failed", pd.DataFrame())]
-    report = Report("sweep", [SettingResult("shaky", runs), setting("steady", [0.6, 0.6, 0.6])], TARGET)
+    report = Report("sweep", validated(SettingResult("shaky", runs), setting("steady", [0.6, 0.6, 0.6])), TARGET)
     shaky = row_of(report, "shaky")
     assert shaky["Seeds"] == "1 (1 diverged, 1 failed)"
     assert (shaky["Test accuracy (%)"], shaky["Reached target"]) == ("90.00", "1/2")
@@ -121,18 +122,11 @@ def test_the_best_is_chosen_on_validation_data_and_reported_on_test_data():
     assert "flatters" not in " ".join(notes(report))
 
 
-@pytest.mark.parametrize(
-    ("columns", "admission"), [({}, "There is no validation"), ({"validation_accuracy": [1]}, "Not every")]
-)
-def test_without_validation_data_the_report_says_so(columns, admission):
-    report = Report("sweep", [SettingResult("a", [run(0, [0.8], **columns)]), setting("b", [0.9])])
-    assert best_of(report) == "b"
-    assert admission in " ".join(notes(report))
-
-
 def test_a_tuned_baseline_is_taken_at_its_best():
     tuned = ["slow", "fast"]
-    report = Report("sweep", [setting("slow", [0.5]), setting("fast", [0.7]), setting("ours", [0.8], baselines=tuned)])
+    report = Report(
+        "sweep", validated(setting("slow", [0.5]), setting("fast", [0.7]), setting("ours", [0.8], baselines=tuned))
+    )
     assert report.difference(report.settings[2], FINAL).mean == pytest.approx(0.1)
 
 
@@ -141,10 +135,10 @@ def test_for_regression_lower_is_better():
         return SettingResult(name, [RunResult(0, "finished", run(0, errors).history.rename(columns=renamed))])
 
     renamed = {"test_accuracy": "test_rmse"}
-    settings = [fitted("a", [9, 3]), fitted("b", [4, 2.5])]
+    settings = validated(fitted("a", [9, 3]), fitted("b", [4, 2.5]))
     report = Report("sweep", settings, Target(metric="test_rmse", value=5))
     assert (best_of(report), row_of(report, "b")["Test RMSE"]) == ("b", "2.500")
-    assert [report.estimate(each, "sim_time_s").mean for each in settings] == [20, 10]
+    assert [report.estimate(each, "sim_time_s").mean for each in report.settings] == [20, 10]
 
 
 def test_a_misspelt_target_is_pointed_out():
@@ -167,15 +161,15 @@ def test_seeds_that_share_no_range_are_averaged_evaluation_by_evaluation():
 
 @pytest.mark.parametrize("lost", [math.inf, math.nan])
 def test_a_final_value_that_is_not_finite_counts_as_divergence(lost):
-    report = Report("sweep", [setting("wild", [0.9, lost, lost]), setting("tame", [0.5, 0.5, 0.5])])
+    report = Report("sweep", validated(setting("wild", [0.9, lost, lost]), setting("tame", [0.5, 0.5, 0.5])))
     assert (row_of(report, "wild")["Seeds"], best_of(report)) == ("1 (2 diverged)", "tame")
 
 
 def test_without_test_data_validation_data_is_reported():
-    def validated(name, accuracy, loss):
+    def untested(name, accuracy, loss):
         return SettingResult(name, [run(0, [math.nan], validation_accuracy=[accuracy], train_loss=[loss])])
 
-    report = Report("sweep", [validated("overfit", 0.6, 0.01), validated("sound", 0.8, 0.3)])
+    report = Report("sweep", [untested("overfit", 0.6, 0.01), untested("sound", 0.8, 0.3)])
     assert (report.metric, best_of(report)) == ("validation_accuracy", "sound")
     assert "There is no test data" in " ".join(notes(report))
 
@@ -184,7 +178,8 @@ def test_where_runs_stop_at_the_target_the_best_reaches_it_most_often_and_then_s
     overshot = SettingResult("overshot", [run(seed, [0.1, 0.2, 0.99]) for seed in range(2)])
     quick = SettingResult("quick", [run(seed, [0.1, 0.8]) for seed in range(2)])
     erratic = SettingResult("erratic", [run(0, [0.8]), run(1, [0.1, 0.2, 0.3])])
-    report = Report("sweep", [overshot, setting("never", [0.7]), erratic, quick], TARGET, stops_at_target=True)
+    settings = validated(overshot, setting("never", [0.7]), erratic, quick)
+    report = Report("sweep", settings, Target(metric="validation_accuracy", value=0.8), stops_at_target=True)
     assert [each.name for each in report.ranked(report.settings)] == ["quick", "overshot", "erratic", "never"]
     assert row_of(report, "quick")["Rounds to target"] == "2.0 ± 0.0"
     assert "Runs stop at the target" in " ".join(notes(report))

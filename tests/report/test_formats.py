@@ -15,7 +15,7 @@ from fedloom.report.comparison import Report, RunResult, SettingResult
 from fedloom.report.markup import latex, markdown, print_report
 from fedloom.report.plots import sweep as plots
 from fedloom.report.tables import results
-from tests.report.fake_results import run, setting
+from tests.report.fake_results import run, setting, validated
 
 NAMES = [
     "<b>R&D</b> <img src=x>",
@@ -45,7 +45,7 @@ class Page(HTMLParser):
 def report():
     settings = [setting(name, [0.7 + index / 50, 0.82], baselines=NAMES[:1]) for index, name in enumerate(NAMES)]
     settings[1].runs.append(run(2, [0.3, float("nan")], "diverged"))
-    return Report("<i>50%</i>", settings, Target(value=0.8))
+    return Report("<i>50%</i>", validated(*settings), Target(value=0.8))
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_names_stay_text_in_latex(report):
     assert "\n{[}bold{]}a" in table
     assert r"$\alpha$ \textasciitilde{}" in table
     lines = [line for line in table.splitlines() if line.endswith(r"\\")]
-    assert [len(re.findall(r"(?<!\\)&", line)) for line in lines] == [7] * 7
+    assert [len(re.findall(r"(?<!\\)&", line)) for line in lines] == [8] * 7
 
 
 def test_a_name_is_no_formula_in_csv_and_a_negative_number_stays_a_number(rendered):
@@ -99,7 +99,10 @@ def test_names_stay_text_in_plots(report, rendered):
 
 def test_of_many_settings_the_baseline_and_the_best_are_drawn():
     settings = [setting(str(index), [index / 40], baselines=["0"]) for index in range(30)]
-    assert [int(each.name) for each in plots.drawn_settings(Report("sweep", settings))] == [0, *range(19, 30)]
+    assert [int(each.name) for each in plots.drawn_settings(Report("sweep", validated(*settings)))] == [
+        0,
+        *range(19, 30),
+    ]
 
 
 def test_a_sweep_in_which_nothing_finished_still_has_a_report():

@@ -13,18 +13,19 @@ from fedloom.core.errors import InputError
 from fedloom.options.loading import validate
 from fedloom.options.report import ReportOptions
 from fedloom.options.stopping import Target
+from fedloom.report.captions import notes
 from fedloom.report.comparison import Report, RunResult, SettingResult
 from fedloom.report.files import settings_frame
 from fedloom.report.markup import latex, markdown, markdown_table
 from fedloom.report.paper import PaperTable
 from fedloom.report.plots.columns import draw_columns
 from fedloom.report.plots.sweep import drawn_settings
-from fedloom.report.tables import notes, results
+from fedloom.report.tables import results
 from fedloom.report.units import lower_is_better, unit_of
 from fedloom.sweeps.options import Sweep
 from fedloom.sweeps.plan import plan_of
 from fedloom.sweeps.record import RowRecord
-from tests.report.fake_results import run, setting
+from tests.report.fake_results import run, setting, validated
 
 ALPHA = "data.partition.alpha"
 STUDY = {
@@ -45,7 +46,7 @@ def report_of(finals=FINALS, **changes):
     plan = plan_of(validate(Sweep, STUDY | changes))
     rows = [RowRecord.of(each, plan.baselines.get(each.name, [])) for each in plan.settings]
     settings = [setting(finals=finals.get(row.name, [0.5]), **row.model_dump(exclude={"cells"})) for row in rows]
-    return Report("study", settings, plan.target, options=plan.report)
+    return Report("study", validated(*settings), plan.target, options=plan.report)
 
 
 def table_of(runs, target=None, **options):
@@ -122,7 +123,7 @@ def test_of_many_settings_the_best_on_each_data_are_drawn():
     settings = [
         setting(f"{data}{n}", [base + n / 100], data=data) for data, base in [("a", 0), ("b", 0.5)] for n in range(15)
     ]
-    assert [each.name for each in drawn_settings(Report("study", settings))] == [
+    assert [each.name for each in drawn_settings(Report("study", validated(*settings)))] == [
         f"{data}{n}" for data in "ab" for n in range(9, 15)
     ]
 
@@ -180,13 +181,15 @@ def test_figures_that_print_alike_are_all_bold():
     assert table.bold == {(0, 1), (1, 1)}
 
 
-@pytest.mark.parametrize(("better", "row"), [({}, 1), ({"test_ece": "lower"}, 0)])
-def test_a_metric_of_ones_own_can_be_better_when_lower(better, row):
-    runs = {"a": [run(0, [0.5], test_ece=[0.1])], "b": [run(0, [0.5], test_ece=[0.2])]}
-    assert table_of(runs, metrics="test_ece", better=better).bold == {(row, 1)}
+@pytest.mark.parametrize(
+    ("better", "bold"), [({}, set()), ({"test_gap": "lower"}, {(0, 1)}), ({"test_gap": "higher"}, {(1, 1)})]
+)
+def test_a_metric_of_ones_own_is_bold_only_where_its_direction_is_known(better, bold):
+    runs = {"a": [run(0, [0.5], test_gap=[0.1])], "b": [run(0, [0.5], test_gap=[0.2])]}
+    assert table_of(runs, metrics="test_gap", better=better).bold == bold
 
 
-def test_personal_scores_lead_and_the_global_model_stands_in_where_there_are_none():
+def test_each_row_is_scored_by_the_model_that_its_clients_use():
     personal = {
         "personal_test_accuracy": [0.9],
         "personal_validation_accuracy": [0.8],
@@ -198,16 +201,15 @@ def test_personal_scores_lead_and_the_global_model_stands_in_where_there_are_non
     }
     report = Report("study", [SettingResult(*each) for each in runs.items()], Target(value=0.6))
     assert results(report).header[2:4] == ["Personal test accuracy (%)", "Personal validation accuracy (%)"]
-    assert [row[2:5] for row in marked(results(report))] == [["70.00", "60.00", "1/1"], ["*90.00", "*80.00", "*0/1"]]
+    assert [row[2:5] for row in marked(results(report))] == [["70.00", "60.00", "1/1"], ["*90.00", "*80.00", "*1/1"]]
     for table in (results(report), PaperTable(report).text()):
-        assert "FedAvg has no personal models, so the global model's test_accuracy is shown." in table.notes
+        assert "personal models for Ditto, and the global model for FedAvg." in " ".join(table.notes)
     both = table_of(runs, metrics=["personal_accuracy_mean", "personal_test_accuracy"])
     assert [row[1] for row in both.rows] == ["65.00", "85.00"]
-    assert both.notes[-1].endswith("client_accuracy_mean and test_accuracy are shown.")
 
     figure = draw_columns(PaperTable(report))
-    assert [line.get_ydata()[-1] for line in figure.axes[0].lines] == pytest.approx([70, 90])
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["FedAvg (global model)", "Ditto"]
+    assert [line.get_ydata()[-1] for line in figure.axes[0].lines] == pytest.approx([70, 90, 60])
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["FedAvg (global model)", "Ditto", "target"]
 
 
 def test_a_targets_direction_holds_for_the_personal_score_too():

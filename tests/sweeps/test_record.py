@@ -22,4 +22,4 @@ def test_a_released_record_is_read_and_keeps_its_view():
 
 def test_a_newer_format_is_refused():
     with pytest.raises(InputError, match="Upgrade"):
-        SweepRecord.parse(b'{"format": 3, "name": "nightly"}')
+        SweepRecord.parse(b'{"format": 4, "name": "nightly"}')

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from fedloom.report.plots.panels import new_panels
 from fedloom.report.plots.style import COLOURS, GREY, label_axes
+from fedloom.report.units import unit_of
 
 
 def client_spread(clients: pd.DataFrame) -> Figure | None:
@@ -25,6 +26,6 @@ def client_spread(clients: pd.DataFrame) -> Figure | None:
         scores = np.sort(clients[name].dropna())
         axes.stairs(scores, np.linspace(0, 100, len(scores) + 1), baseline=None, color=colour, label=label, linewidth=2)
     metric = column.removeprefix("personal_")
-    label_axes(axes, "Clients, from lowest to highest (%)", "RMSE" if metric == "rmse" else metric.capitalize())
+    label_axes(axes, "Clients, from lowest to highest (%)", unit_of(metric, []).name)
     axes.legend(frameon=False)
     return figure

@@ -6,29 +6,35 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
+from fedloom.options.columns import score_of
+from fedloom.options.stopping import BUILT_IN_METRICS
 from fedloom.report.plots import style
 from fedloom.report.plots.panels import make_room, new_panels
+from fedloom.report.units import unit_of
 
-_METRICS = {"accuracy": "Accuracy", "macro_f1": "Macro-F1", "rmse": "RMSE", "loss": "Loss"}
 _LINES = {
     "train_{}": ("training", style.GREY),
     "validation_{}": ("validation", style.GREEN),
     "peers_test_{}": ("test, the peers' own models", style.PURPLE),
     "averaged_test_{}": ("test, the averaged model", style.PURPLE),
     "client_{}_worst_decile": ("worst tenth of the clients", style.ORANGE),
+    "estimated_client_{}_worst_decile": ("worst tenth of the clients, estimated", style.ORANGE),
     "unseen_test_{}": ("test, unseen clients", style.LIGHT_BLUE),
     "personal_validation_{}": ("validation, personal models", style.BLACK),
     "test_{}": ("test", style.BLUE),
     "personal_test_{}": ("test, personal models", style.RED),
 }
+_MOST_OWN = 4
 _MOST_POINTS = 2000
 _MOST_MARKED = 30
 _LOG_FROM_RATIO = 30
 
 
 def learning_curve(history: pd.DataFrame) -> Figure | None:
-    """Plot the main metric above the loss, against rounds and against simulated time."""
-    metrics = [metric for metric in _METRICS if _columns(history, metric)]
+    """Plot each score above the loss, against rounds and against simulated time. The user's own come first."""
+    own = [score for score in map(score_of, history.columns) if score and score not in BUILT_IN_METRICS]
+    scores = [*list(dict.fromkeys(own))[:_MOST_OWN], *BUILT_IN_METRICS]
+    metrics = [metric for metric in scores if _columns(history, metric)]
     if not metrics:
         return None
     history = history.iloc[style.evenly_spaced(len(history), _MOST_POINTS)]
@@ -38,7 +44,7 @@ def learning_curve(history: pd.DataFrame) -> Figure | None:
     for metric, (by_round, by_time) in zip(metrics, rows, strict=True):
         _draw(by_round, history["round"], history, metric)
         _draw(by_time, history["sim_time_s"] / seconds, history, metric)
-        style.label_axes(by_round, "Round", _METRICS[metric])
+        style.label_axes(by_round, "Round", unit_of(metric, []).name)
         style.label_axes(by_time, time_title, "")
         style.integer_ticks(by_round.xaxis)
     for panel in figure.axes:

@@ -1,6 +1,7 @@
 """A sweep's learning curves, each the mean over seeds with its spread, against round and against each cost."""
 
 import io
+import itertools
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from fedloom.core.numeric import Array
+from fedloom.report.captions import is_personal
 from fedloom.report.comparison import COSTS, Report, RunResult, SettingResult
 from fedloom.report.plots.style import COLOURS, GREY, evenly_spaced, literal_legend
 from fedloom.report.statistics import margin, std
@@ -68,16 +70,23 @@ def mean_curve(runs: list[RunResult], axis: str, metric: str, spread: str = "int
 
 
 def drawn_settings(report: Report) -> list[SettingResult]:
-    """The settings to draw. If there are too many: the baseline, each variant's best, and then the next best."""
+    """The settings to draw. If there are too many: the baseline, each variant's best, and then the next best.
+
+    Where no best can be chosen, the variants take turns.
+    """
     if len(report.settings) <= MOST_CURVES:
         return report.settings
-    baselines = filter(None, map(report.baseline_of, report.best))
+    baselines = filter(None, map(report.baseline_of, report.best or report.settings))
+    variants: dict[str | None, list[SettingResult]] = {}
+    for setting in report.settings:
+        variants.setdefault(setting.variant, []).append(setting)
+    in_turn = filter(None, itertools.chain(*itertools.zip_longest(*variants.values())))
     by_merit = [
         *baselines,
         *report.best,
         *report.ranked(report.best_by_variant),
         *report.ranked(report.settings),
-        *report.settings,
+        *in_turn,
     ]
     chosen = list(dict.fromkeys(setting.name for setting in by_merit))[:MOST_CURVES]
     return [setting for setting in report.settings if setting.name in chosen]
@@ -125,9 +134,14 @@ def _style(index: int) -> dict[str, Any]:
 
 def _legend(report: Report, lines: Mapping[str, list[SettingResult]], metric: str) -> tuple[list[Artist], list[str]]:
     entries: list[tuple[Artist, str]] = []
+    shows_personal = any(is_personal(setting, metric) for setting in report.settings)
     diverged = {name: sum(setting.statuses["diverged"] for setting in settings) for name, settings in lines.items()}
     for index, (name, settings) in enumerate(lines.items()):
-        label = name + (" (global model)" if any(setting.stands_in_for(metric) for setting in settings) else "")
+        label = name
+        if shows_personal and any(setting.model == "global" for setting in settings):
+            label += " (global model)"
+        elif not metric.startswith("personal_") and any(is_personal(setting, metric) for setting in settings):
+            label += " (personal models)"
         label += f" ({diverged[name]} diverged)" if diverged[name] else ""
         entries.append((Line2D([], [], **_style(index)), textwrap.fill(label, 56)))
     if any(diverged.values()):

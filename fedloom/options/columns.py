@@ -1,0 +1,42 @@
+"""What the name of a history's column says: which score it holds, of which model, and on which rows."""
+
+import re
+from collections.abc import Collection
+
+_SCORE = re.compile(r"(?:personal_|unseen_|peers_|averaged_)?(?:test|validation)_(.+)")
+_OVER_CLIENTS = re.compile(r"(?:personal|client|estimated_client)_(.+)_(?:mean|worst_decile)")
+_OF_EITHER_MODEL = re.compile(r"(?:personal_)?((?:test|validation)_.+)")
+_SPREAD_OF_EITHER_MODEL = re.compile(r"(?:personal|client)_(.+_(?:mean|std|worst_decile))")
+_ON_TEST_ROWS = re.compile(r"(\w+_)?test_.+|backdoor_.+|(personal|client|estimated_client)_.+_(mean|std|worst_decile)")
+
+
+def score_of(column: str) -> str | None:
+    """The score that a column holds, such as dice for personal_test_dice. None for a cost, and for the like."""
+    found = _SCORE.fullmatch(column) or _OVER_CLIENTS.fullmatch(column)
+    return found[1] if found else None
+
+
+def reads_test_rows(column: str) -> bool:
+    """Whether a column's values depend on the test rows."""
+    return bool(_ON_TEST_ROWS.fullmatch(column))
+
+
+def has_personal_models(logged: Collection[str]) -> bool:
+    """Whether a run that has values in these columns scores personal models."""
+    return any(column.startswith("personal_") for column in logged)
+
+
+def used_column(column: str, logged: Collection[str]) -> str | None:
+    """The column that holds the same figure for the model that a run's clients use. None if the run has none.
+
+    So test_dice and personal_test_dice both mean the latter where there are personal models, and else the former.
+    """
+    candidates = [column]
+    if found := _OF_EITHER_MODEL.fullmatch(column):
+        candidates = [f"personal_{found[1]}"]
+        # Beside an averaged model's figure, the plain one is the mean over the peers' own models.
+        if not has_personal_models(logged) or f"averaged_{found[1]}" in logged:
+            candidates.append(found[1])
+    elif found := _SPREAD_OF_EITHER_MODEL.fullmatch(column):
+        candidates = [f"personal_{found[1]}", f"client_{found[1]}"]
+    return next((each for each in candidates if each in logged), None)
