@@ -1,18 +1,18 @@
 """The attacks. Attackers train as other clients do, and what they then make up passes through the same stages."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from fedloom.aggregation.robust import squared_distances
-from fedloom.aggregation.stage import CountingStage, RunPlan, State
+from fedloom.aggregation.stage import CountingStage, RunPlan, State, Turnout
 from fedloom.core.errors import InputError
 from fedloom.core.messages import ClientResult, ClientTask
 from fedloom.core.numeric import Array, ceil_of, floor_of
-from fedloom.core.options import Choice, Conflict, Options
+from fedloom.core.options import Choice, Conflict, Options, Unused
 from fedloom.core.randomness import stream
 from fedloom.data.normalization import channel_axis
 from fedloom.data.ragged import IGNORED, is_ragged, ragged
@@ -24,6 +24,7 @@ Trained = Sequence[tuple[ClientTask, ClientResult]]
 
 # The client that `mimic` repeats, by its name in measurements, in thresholds and in the state.
 _MIMICKED = "mimicked_client"
+_ROWS_TO_TRY = 256
 _LEAKS_HONEST_UPDATES = (
     ("privacy: central", "privacy.noise_scale"),
     "attackers would pass on honest updates that have no noise yet, so no ε would hold",
@@ -45,6 +46,10 @@ class AttackOptions(Options):
     )
 
     conflicts: ClassVar[tuple[Conflict, ...]] = (Conflict("clients", ("attack.fraction",), "each says who attacks"),)
+
+    def unused(self) -> Iterator[Unused]:
+        if not self.fraction and not self.clients:
+            yield Unused((".scale", ".knowledge", ".poisoned_fraction"), "no client attacks")
 
     @property
     def is_omniscient(self) -> bool:
@@ -263,26 +268,44 @@ class Attack(CountingStage):
     def start(self, state: State, plan: RunPlan) -> None:
         super().start(state, plan)
         self._check_task()
-        options, clients = self.options, len(self.is_attacker)
-        if options.clients and (last := max(options.clients)) >= clients:
-            raise InputError(f"attack.clients: there is no client {last}. They are 0 to {clients - 1}.")
+        options = self.options
+        clients = len(self.is_attacker)
+        if options.clients and max(options.clients) >= clients:
+            raise InputError(f"attack.clients: there is no client {max(options.clients)}. They are 0 to {clients - 1}.")
         if options.fraction and not self.is_attacker.any():
             raise InputError(
                 f"attack.fraction is {options.fraction:g}, which of {clients} clients is nobody. Raise it."
             )
         if options.is_omniscient and self.is_attacker.all():
             raise InputError("attack: it is made from the honest updates, but every client attacks. Leave some out.")
-        together = self.is_attacker.sum() * min(plan.usual_uploads or clients, clients) / clients
-        if options.fewest_together > 1 and 0 < together < 2:
-            log.warning(
-                "attack: a_little_is_enough needs two attackers that train together, and a round has about %.2g. "
-                "One alone sends its honest update: watch updates_forged, or raise attack.fraction.",
-                together,
+
+    def check(self, turnout: Turnout) -> None:
+        attackers = int(self.is_attacker.sum())
+        if not attackers:
+            return
+        if self.options.is_omniscient and turnout.at_work < 2:
+            raise InputError(
+                "attack: it is made from the updates of honest clients that train at the same time, "
+                "and here one client trains at a time. Have more clients at work at once."
             )
-        if options.is_omniscient and plan.usual_uploads == 1:
-            log.warning(
-                "attack: it needs an honest client that trains at the same time, and a round has one upload. "
-                "An attacker alone sends its honest update: watch updates_forged."
+        together = attackers * turnout.at_work / len(self.is_attacker)
+        if self.options.fewest_together > 1 and together < self.options.fewest_together:
+            raise InputError(
+                f"attack: a_little_is_enough needs two attackers that train together, and here about {together:.2g} "
+                "do. Add attackers, have more clients at work at once, or set attack.knowledge: honest."
+            )
+
+    def check_trigger(self, x: Array) -> None:
+        """Refuse a backdoor whose trigger most of these training rows hold already, as a white background does."""
+        backdoor = self.options
+        if not isinstance(backdoor, Backdoor):
+            return
+        rows = x[:: -(-len(x) // _ROWS_TO_TRY)]
+        is_unchanged = (backdoor.with_trigger(rows, self._spec, self._divisor) == rows).reshape(len(rows), -1).all(1)
+        if is_unchanged.mean() > 0.5:
+            raise InputError(
+                f"attack.trigger_value is {backdoor.trigger_value:g}, which {is_unchanged.mean():.0%} of the inputs "
+                "already hold in the trigger's place, so there would be no backdoor. Give a value that stands out."
             )
 
     def _flipped(self, y: Array) -> Array:

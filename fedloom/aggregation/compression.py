@@ -1,5 +1,6 @@
 """Lossy encodings of an update. Each leaves what the server would decode, and knows the bytes that it took."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -8,7 +9,7 @@ from pydantic import Field
 from fedloom.aggregation.stage import Stage
 from fedloom.core.messages import ClientResult, ClientTask
 from fedloom.core.numeric import floor_of
-from fedloom.core.options import Options
+from fedloom.core.options import Options, Unused
 
 
 class Quantization(Options, Stage):
@@ -35,6 +36,10 @@ class TopK(Options, Stage):
     type: Literal["top_k"] = "top_k"
     fraction: float = Field(0.01, gt=0, le=1, description="The share of the values that is sent.")
     error_feedback: bool = Field(True, description="A client adds what it left out to its next update.")
+
+    def unused(self) -> Iterator[Unused]:
+        if self.fraction == 1:
+            yield Unused((".error_feedback",), "every value is sent")
 
     def bytes_for(self, size: int) -> int:
         """The bytes of an encoded update: a 32-bit index and a float32 for each value sent."""

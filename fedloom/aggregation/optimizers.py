@@ -2,13 +2,14 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
 from fedloom.core.numeric import Array
-from fedloom.core.options import Choice, Options
+from fedloom.core.options import Choice, Options, Unused
 
 Moments = dict[str, Array]
 """What an optimizer keeps for each weight. All start at zero, and one that is missing is zero."""
@@ -49,6 +50,10 @@ class ServerMomentum(Optimizer):
     learning_rate: float = Field(1.0, gt=0, description="The step size.")
     momentum: float = Field(0.9, ge=0, lt=1, description="Decay of the accumulated update.")
     nesterov: bool = Field(False, description="Look one step ahead.")
+
+    def unused(self) -> Iterator[Unused]:
+        if not self.momentum:
+            yield Unused((".nesterov",), "there is no momentum to look ahead by")
 
     def direction(self, change: Array, moments: Moments, step: int) -> Array:
         velocity = moments["velocity"] = self.momentum * moments.get("velocity", 0.0) + change

@@ -1,5 +1,6 @@
 """The options that choose a client's stages and the aggregation rule. Most choices' own options lie with their code."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,9 +9,7 @@ from fedloom.aggregation.bounds import AdaptiveClipping, AdaptiveZeroing, FixedC
 from fedloom.aggregation.compression import Quantization, TopK
 from fedloom.aggregation.robust import CenteredClipping, GeometricMedian, Krum, Median, TrimmedMean
 from fedloom.aggregation.stage import Weighting
-from fedloom.core.options import Choice, Conflict, Options
-
-_PEERS_USE_SHARES = "peers use additive shares, not a server's pairwise masks"
+from fedloom.core.options import Choice, Conflict, Options, Unused
 
 
 class Unchanged(Options):
@@ -41,8 +40,8 @@ class Averaging(Options):
 
     weighting: Weighting | None = Field(
         None,
-        description="What each client counts for. Default: examples, or uniform under central privacy. "
-        "FedBuff and peers always count clients alike.",
+        description="What each client counts for. Default: examples, or uniform under central privacy and "
+        "where the selection draws by size.",
     )
 
 
@@ -78,10 +77,12 @@ class SecureAggregation(Averaging):
     traits = ("secure aggregation",)
     conflicts = (
         Conflict("type", ("update.compression",), "a masked update is dense and looks random, so nothing is saved"),
-        Conflict("threshold", ("peers",), _PEERS_USE_SHARES),
-        Conflict("neighbours", ("peers",), _PEERS_USE_SHARES),
-        Conflict("max_share_value", ("strategy.type",), "it is for shares among peers", unless="peers"),
     )
+
+    def unused(self) -> Iterator[Unused]:
+        yield Unused((".max_share_value",), "it is for shares among peers", unless=("peers",))
+        if self.max_share_value:
+            yield Unused((".max_value",), "float shares are not in fixed point")
 
     def uses(self, field: str) -> bool:
         # A threshold of one skips no round.

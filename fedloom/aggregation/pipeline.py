@@ -3,7 +3,6 @@
 attack → reject non-finite → zero → clip → local noise → compress → weight → mask → sum → central noise → divide
 """
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -11,20 +10,37 @@ import numpy as np
 
 from fedloom.aggregation.attacks import AnyAttack, Attack, NoAttack
 from fedloom.aggregation.bounds import Clipping, Quantile, Zeroing
+from fedloom.aggregation.compression import Quantization, TopK
 from fedloom.aggregation.options import AnyAggregation, MeanAggregation, SecureAggregation, UpdateOptions
 from fedloom.aggregation.privacy.accountant import Exposure
 from fedloom.aggregation.privacy.budget import Budget, RoundBudget, UploadBudget
-from fedloom.aggregation.privacy.leaks import buffer_that_learns, refuse_leaks
+from fedloom.aggregation.privacy.leaks import FixedBuffers, refuse_leaks
 from fedloom.aggregation.privacy.noise import CentralNoise, LocalNoise, PrivateQuantile
 from fedloom.aggregation.privacy.options import AnyPrivacy, CentralPrivacy, ExamplePrivacy, LocalPrivacy
 from fedloom.aggregation.robust import Bucketing
-from fedloom.aggregation.stage import AggregationRule, MeanRule, PlainMean, RejectNonFinite, RunPlan, Stage, State
+from fedloom.aggregation.stage import (
+    AggregationRule,
+    MeanRule,
+    PlainMean,
+    RejectNonFinite,
+    RunPlan,
+    Stage,
+    State,
+    Turnout,
+    Weighting,
+)
 from fedloom.core.errors import InputError
 from fedloom.core.messages import ClientResult, ClientTask
 from fedloom.core.numeric import Array
+from fedloom.data.shards import Shards
 from fedloom.training.setup import TrainingSetup
 
-log = logging.getLogger(__name__)
+
+class Drawing(Protocol):
+    """What the stages need to know of a strategy's options."""
+
+    @property
+    def draws_by_size(self) -> bool: ...
 
 
 class StageOptions(Protocol):
@@ -32,6 +48,8 @@ class StageOptions(Protocol):
 
     @property
     def seed(self) -> int: ...
+    @property
+    def strategy(self) -> Drawing: ...
     @property
     def attack(self) -> AnyAttack: ...
     @property
@@ -47,31 +65,34 @@ class Pipeline:
 
     def __init__(self, options: StageOptions, plan: RunPlan, setup: TrainingSetup, examples: Array) -> None:
         """`examples` has each client's number of training rows."""
-        self._options, self._plan, self._setup = options, plan, setup
-        privacy, seed, clients = options.privacy, options.seed, len(examples)
-        uniform = options.aggregation.weighting == "uniform" or privacy.type == "central"
-        self.client_weights = np.ones(clients) if uniform else examples.astype(np.float64)
+        self._options = options
+        self._plan = plan
+        self._setup = setup
+        privacy = options.privacy
+        seed = options.seed
+        clients = len(examples)
+        self.client_weights = np.ones(clients) if _weighting(options) == "uniform" else examples.astype(np.float64)
         attack = options.attack
         self.attack = None if isinstance(attack, NoAttack) else Attack(attack, setup.spec, clients, seed, setup.divisor)
         self.rule = plain_rule = _rule(options, plan, setup.layout.shared.size)
         self.budget: Budget | None = None
         self._compression = options.update.compression if options.update.compression.type != "none" else None
-        radius, noise = options.update.clipping.bound(), None
+        radius = options.update.clipping.bound()
+        noise = None
         match privacy:
             case LocalPrivacy():
                 radius = privacy.clipping_radius or radius
                 noise = LocalNoise(privacy.noise_scale) if privacy.noise_scale else None
                 self.budget = UploadBudget(privacy, plan, examples, lambda size: Exposure(1.0, 1))
             case ExamplePrivacy():
-                batch, steps = setup.options.batch, setup.options.count_steps
+                batch = setup.options.batch
+                steps = setup.options.count_steps
                 self.budget = UploadBudget(privacy, plan, examples, lambda n: Exposure(batch(n) / n, steps(n)))
             case CentralPrivacy():
                 assert isinstance(plain_rule, MeanRule)  # Any other was refused on loading.
-                expected, initial, adaptive = (
-                    plan.fraction * clients,
-                    privacy.clipping_radius,
-                    privacy.adaptive_clipping,
-                )
+                expected = plan.fraction * clients
+                initial = privacy.clipping_radius
+                adaptive = privacy.adaptive_clipping
                 radius = private_radius = PrivateQuantile(initial, adaptive, expected, seed) if adaptive else initial
                 self.budget = RoundBudget(privacy, plan, plan.fraction if plan.draws_uniformly else 1.0)
                 self.rule = CentralNoise(plain_rule, private_radius, expected, seed)
@@ -85,6 +106,8 @@ class Pipeline:
                 stages += [kind(bound), bound if isinstance(bound, Quantile) else None]
         if noise or self._compression:
             stages += [noise, self._compression, RejectNonFinite()]
+        if options.aggregation.type == "secure" or noise:
+            stages.append(FixedBuffers(setup, "noise" if noise else "masks"))
         self._stages = [stage for stage in (*stages, plain_rule) if stage]
 
     @property
@@ -94,9 +117,10 @@ class Pipeline:
 
     def process(self, cohort: Sequence[tuple[ClientTask, ClientResult]]) -> None:
         """On a worker: take a cohort's results through the client's stages."""
-        if self.hides_updates and (name := next((name for _, result in cohort for name in result.arrays), None)):
+        sent = [name for _, result in cohort for name in result.arrays]
+        if self.hides_updates and sent:
             raise InputError(
-                f"The client sends '{name}' beside its update, where neither noise nor masks would protect it. "
+                f"The client sends '{sent[0]}' beside its update, where neither noise nor masks would protect it. "
                 "Send nothing more, or remove privacy and secure aggregation."
             )
         if self._options.privacy.has_epsilon:
@@ -108,15 +132,21 @@ class Pipeline:
 
     def initial_state(self) -> State:
         """The stages' state for a new run. Raises InputError if they do not suit the model or the strategy."""
-        if not self._setup.layout.shared.size and len(self._stages) > 2 + (self._options.privacy.type == "example"):
+        changing = (Attack, Zeroing, Clipping, LocalNoise, Quantization, TopK)
+        if not self._setup.layout.shared.size and any(isinstance(stage, changing) for stage in self._stages):
             raise InputError("No parameter is shared, so there is no update to clip, noise, compress or forge.")
         refuse_leaks(self._setup, self._options.privacy)
-        if self._options.aggregation.type == "secure" and (buffer := buffer_that_learns(self._setup)):
-            log.warning("The model's buffers, such as %s, are averaged without masks.", buffer)
         state: State = {}
         for stage in self._stages:
             stage.start(state, self._plan)
         return state
+
+    def check(self, turnout: Turnout, shards: Shards) -> None:
+        """Refuse a new run in which a rule or an attack would not do what it is named for."""
+        for stage in self._stages:
+            stage.check(turnout)
+        if self.attack:
+            self.attack.check_trigger(shards.train.x)
 
     def thresholds(self, state: State) -> dict[str, float]:
         return {name: value for stage in self._stages for name, value in stage.thresholds(state).items()}
@@ -138,6 +168,12 @@ class Pipeline:
 
     def metrics(self, state: State) -> dict[str, float]:
         return {name: value for stage in self._stages for name, value in stage.metrics(state).items()}
+
+
+def _weighting(options: StageOptions) -> Weighting:
+    """What a client counts for. Drawing by size and then weighting by size would favour the large ones twice."""
+    counts_alike = options.privacy.type == "central" or options.strategy.draws_by_size
+    return options.aggregation.weighting or ("uniform" if counts_alike else "examples")
 
 
 def _rule(options: StageOptions, plan: RunPlan, size: int) -> AggregationRule:

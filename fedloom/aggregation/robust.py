@@ -1,6 +1,6 @@
 """The robust aggregation rules, which a minority of arbitrary updates cannot drag far. Each needs every update."""
 
-import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -9,15 +9,15 @@ import numpy as np
 from pydantic import Field
 
 from fedloom.aggregation.aggregators import Aggregator, GatheringAggregator, NothingToReport, Term
-from fedloom.aggregation.stage import AggregationRule, RunPlan, State, Weighting
+from fedloom.aggregation.stage import AggregationRule, RunPlan, State, Turnout, Weighting
 from fedloom.core.errors import InputError
-from fedloom.core.numeric import Array, floor_of, l2_norm
-from fedloom.core.options import Options
+from fedloom.core.numeric import Array, as_written, floor_of, l2_norm
+from fedloom.core.options import Options, Unused
 from fedloom.core.randomness import stream
 
-log = logging.getLogger(__name__)
-
 _VALUES_PER_BLOCK = 2**17
+# The median of two is their mean.
+_FEWEST_TO_OUTVOTE = 3
 
 
 class RobustRule(Options, GatheringAggregator, AggregationRule):
@@ -38,6 +38,14 @@ class RobustRule(Options, GatheringAggregator, AggregationRule):
         """What the rule combines, for messages."""
         return "buckets" if self.bucket_size > 1 else "updates"
 
+    def _require(self, fewest: int, turnout: Turnout, subject: str, mend: str = "") -> None:
+        """Refuse rounds with fewer inputs than this, in which the rule would stop no attacker."""
+        if turnout.updates is not None and turnout.updates < fewest:
+            raise InputError(
+                f"{subject} leaves nothing out with fewer than {fewest} {self._inputs}, and a round has "
+                f"{turnout.updates}. Ask more clients a round{mend}."
+            )
+
 
 class Median(RobustRule):
     """Each coordinate's median (Yin et al. 2018)."""
@@ -54,6 +62,9 @@ class Median(RobustRule):
             medians.append(np.take_along_axis(values, middle, axis=1).mean(axis=1, dtype=np.float64))
         return np.concatenate(medians)
 
+    def check(self, turnout: Turnout) -> None:
+        self._require(_FEWEST_TO_OUTVOTE, turnout, "aggregation: median")
+
 
 class TrimmedMean(RobustRule):
     """Each coordinate's mean, without its least and greatest values (Yin et al. 2018)."""
@@ -64,6 +75,8 @@ class TrimmedMean(RobustRule):
     def combine(self, terms: Sequence[Term]) -> Array:
         # By count, and only then weighted, so that a heavy attacker is cut like any other.
         trimmed = floor_of(self.trim_fraction, len(terms))
+        if self.trim_fraction and len(terms) >= _FEWEST_TO_OUTVOTE:
+            trimmed = max(trimmed, 1)  # Dropouts must not turn the rule into the mean.
         kept = np.s_[:, trimmed : len(terms) - trimmed]
         return np.concatenate(
             [
@@ -72,14 +85,11 @@ class TrimmedMean(RobustRule):
             ]
         )
 
-    def start(self, state: State, plan: RunPlan) -> None:
-        if self.trim_fraction and plan.usual_uploads and not floor_of(self.trim_fraction, plan.usual_uploads):
-            log.warning(
-                "aggregation.trim_fraction is %g, which of a round's %d %s trims none: this is the mean.",
-                self.trim_fraction,
-                plan.usual_uploads,
-                self._inputs,
-            )
+    def check(self, turnout: Turnout) -> None:
+        if self.trim_fraction:
+            fewest = math.ceil(1 / as_written(self.trim_fraction))
+            subject = f"A trimmed mean with trim_fraction {self.trim_fraction:g}"
+            self._require(fewest, turnout, subject, ", or raise aggregation.trim_fraction")
 
 
 class Krum(RobustRule):
@@ -90,6 +100,10 @@ class Krum(RobustRule):
         None, ge=0, description="f: how many to withstand. A round needs 2f + 3 updates. Default: as many as it can."
     )
     keep: int = Field(1, ge=1, description="How many of the best updates to average. Above 1 it is Multi-Krum.")
+
+    def unused(self) -> Iterator[Unused]:
+        if self.keep == 1 and self.bucket_size == 1:
+            yield Unused((".weighting",), "Krum keeps one update, so there is no mean to weight")
 
     @property
     def _fewest(self) -> int:
@@ -147,6 +161,9 @@ class GeometricMedian(RobustRule):
             shares = pulls / pulls.sum()
         return np.concatenate([centre(block) for block in _blocks(values, axis=0, dtype=np.float64)])
 
+    def check(self, turnout: Turnout) -> None:
+        self._require(_FEWEST_TO_OUTVOTE, turnout, "aggregation: geometric_median")
+
 
 class CenteredClipping(RobustRule):
     """The mean of the updates, each clipped around the last round's aggregate (Karimireddy et al. 2021)."""
@@ -201,6 +218,10 @@ class Bucketing(AggregationRule):
                 "and the rule would be the mean. Lower it, or ask more clients a round."
             )
         self.rule.start(state, replace(plan, usual_uploads=uploads and -(-uploads // size)))
+
+    def check(self, turnout: Turnout) -> None:
+        if turnout.updates is not None:
+            self.rule.check(replace(turnout, updates=-(-turnout.updates // self.rule.bucket_size)))
 
     def close_round(self, state: State, round: int, aggregate: Array | None) -> None:
         self.rule.close_round(state, round, aggregate)

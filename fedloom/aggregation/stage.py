@@ -34,6 +34,16 @@ class RunPlan:
     epsilon_limit: float | None = None
 
 
+@dataclass(frozen=True)
+class Turnout:
+    """How many clients the stages will see together, when nobody fails."""
+
+    updates: int | None
+    """How many updates a round combines. It is unknown under a user's `on_upload`."""
+    at_work: int
+    """About how many clients train at the same time."""
+
+
 class Stage:
     """One step that updates pass through, such as clipping. Each hook does nothing until it is overridden.
 
@@ -54,6 +64,9 @@ class Stage:
 
     def start(self, state: State, plan: RunPlan) -> None:
         """Fill in a new run's state, or refuse the run with an InputError."""
+
+    def check(self, turnout: Turnout) -> None:
+        """Refuse a new run, with an InputError, in which so few clients would leave this stage nothing to do."""
 
     def thresholds(self, state: State) -> dict[str, float]:
         """The settings that a task sent now carries to the client."""

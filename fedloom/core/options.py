@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -42,6 +42,18 @@ class Conflict(NamedTuple):
     """A trait that lifts the conflict, if any section of the experiment has it."""
 
 
+class Unused(NamedTuple):
+    """A declaration that some options cannot change a run. One that is set is refused, unless it is only inherited.
+
+    They are written as in a `Conflict`. A name that starts with a dot is a field of the section that declares it.
+    """
+
+    options: tuple[str, ...]
+    reason: str
+    unless: tuple[str, ...] = ()
+    """Settings or traits, of which any gives these options a use."""
+
+
 class Options(BaseModel):
     """A section of the options. It is immutable, and refuses unknown keys."""
 
@@ -50,6 +62,10 @@ class Options(BaseModel):
     traits: ClassVar[tuple[str, ...]] = ()
     """What this section is, in words that other sections' conflicts can name, such as "robust aggregation"."""
     conflicts: ClassVar[tuple[Conflict, ...]] = ()
+
+    def unused(self) -> Iterable[Unused]:
+        """The options, its own or other sections', that nothing reads when this section is as it is."""
+        return ()
 
     def uses(self, field: str) -> bool:
         """Whether a field is switched on: it is neither its default, nor zero, nor empty."""
@@ -74,9 +90,13 @@ class Options(BaseModel):
         """These options and all inside them, each with its dotted prefix."""
         yield prefix, self
         for name, value in self:
-            for each in value if isinstance(value, list) else [value]:
-                if isinstance(each, Options):
-                    yield from each.sections(f"{prefix}{name}.")
+            if isinstance(value, dict):
+                parts = [(f"{name}.{label}", each) for label, each in value.items()]
+            else:
+                parts = [(name, each) for each in (value if isinstance(value, list) else [value])]
+            for path, part in parts:
+                if isinstance(part, Options):
+                    yield from part.sections(f"{prefix}{path}.")
 
 
 def matching(pattern: str, names: Collection[str], option: str) -> list[str]:

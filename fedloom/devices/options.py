@@ -1,11 +1,12 @@
 """How long clients take, and how often they fail."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedloom.core.options import Choice, Conflict, Location, Options
+from fedloom.core.options import Choice, Conflict, Location, Options, Unused
 
 # Three thirds written as 0.333 are near enough.
 _ROUNDING = 1.5e-3
@@ -76,6 +77,10 @@ class PartialWork(Options):
     keep: bool = Field(True, description="Whether their uploads count. If not, they drop out.")
 
     conflicts = (Conflict("fraction", ("privacy: central",), "one client's turning up would change who straggles"),)
+
+    def unused(self) -> Iterator[Unused]:
+        if not self.fraction:
+            yield Unused((".keep",), "no client straggles")
 
 
 class DeviceOptions(Options):

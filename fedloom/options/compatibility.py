@@ -7,26 +7,28 @@ from fedloom.core.options import Options
 
 def conflicts_in(options: Options) -> Iterator[str]:
     """A sentence for each declared conflict that these options run into."""
-    in_use = _in_use(options)
+    in_use = settings_in_use(options)
     for prefix, section in options.sections():
         for option, others, reason, unless in section.conflicts:
-            if (own := in_use.get(prefix + option)) and unless not in in_use:
+            own = in_use.get(prefix + option)
+            if own and unless not in in_use:
                 for other in filter(None, map(in_use.get, others)):
                     yield f"`{other}` does not go with `{own}`: {reason}. Change one of them"
 
 
-def _in_use(options: Options) -> dict[str, str]:
+def settings_in_use(options: Options) -> dict[str, str]:
     """Each setting as a user would write it, under every name that a conflict may know it by."""
     in_use: dict[str, str] = {}
     for prefix, section in options.sections():
         for field, value in section:
             if section.uses(field):
-                setting = f"{(prefix + field).removesuffix('.type')}: {_as_written(value)}"
+                setting = f"{(prefix + field).removesuffix('.type')}: {as_written(value)}"
                 in_use |= dict.fromkeys([prefix + field, setting, *section.traits * (field == "type")], setting)
     return in_use
 
 
-def _as_written(value: object) -> object:
+def as_written(value: object) -> object:
+    """A value as it stands after its option's name. A section goes by its type, and a mapping by its keys."""
     if isinstance(value, dict):
         return ", ".join(value)
     return str(value).lower() if isinstance(value, bool) else getattr(value, "type", value)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pydantic import BaseModel
+
 from fedloom.core.errors import InputError
 from fedloom.core.live import with_references
 from fedloom.core.options import section_of
@@ -26,6 +28,18 @@ def override(section: Section, options: Mapping[str, Any], overrides: Mapping[st
     Where an override changes a `type`, the old type's fields that the new one lacks are dropped.
     """
     return _merge(section, with_references(options), _nest(with_references(overrides)))
+
+
+def sets(overrides: Mapping[str, Any], name: str) -> bool:
+    """Whether the overrides set the option of this dotted name, or one inside it."""
+    given: Any = _nest(with_references(overrides))
+    for key in name.split("."):
+        if isinstance(given, BaseModel):
+            return True
+        if key not in _as_section(given):
+            return False
+        given = _as_section(given)[key]
+    return True
 
 
 def _nest(overrides: Mapping[str, Any], earlier: Mapping[str, Any] = {}) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """How a client trains."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from fedloom.core.options import Choice, Conflict, Options, Reference
+from fedloom.core.options import Choice, Conflict, Options, Reference, Unused
 from fedloom.training.augmentation import AnyAugmentation
 
 
@@ -69,6 +70,12 @@ class ExponentialDecay(RateSchedule):
     decay_rounds: int = Field(10, ge=1, description="Rounds per factor of decay_rate.")
     staircase: bool = Field(True, description="Round the exponent down.")
 
+    def unused(self) -> Iterator[Unused]:
+        if self.decay_rate == 1:
+            yield Unused((".decay_rounds", ".staircase"), "at a decay_rate of 1 the rate never falls")
+        if self.decay_rounds == 1:
+            yield Unused((".staircase",), "the exponent is whole in every round")
+
     def factor(self, round: int) -> float:
         exponent = (round - 1) / self.decay_rounds
         return float(self.decay_rate ** (int(exponent) if self.staircase else exponent))
@@ -126,6 +133,17 @@ class TrainOptions(Options):
     )
 
     conflicts = (Conflict("steps", ("train.epochs",), "each says how long a client trains"),)
+
+    def unused(self) -> Iterator[Unused]:
+        optimizer = self.optimizer
+        if isinstance(optimizer, Sgd) and not optimizer.momentum:
+            yield Unused((".keep_state",), "SGD without momentum has no state")
+        if self.steps == 1 or (not self.steps and self.epochs == 1 and self.batch_size == "full"):
+            reason = "a task takes one step, from the model that it was sent"
+            yield Unused((".proximal_mu",), reason, unless=("client: python",))
+            # A client method or fine-tuning may take more steps, and Nesterov's first step has the momentum in it.
+            further_steps = ("client", "evaluation.finetune", "train.keep_state", "train.optimizer.nesterov")
+            yield Unused((".optimizer.momentum", ".optimizer.beta1", ".optimizer.beta2"), reason, further_steps)
 
     def learning_rate(self, round: int) -> float:
         warmup = min(round / self.schedule.warmup_rounds, 1) if self.schedule.warmup_rounds else 1

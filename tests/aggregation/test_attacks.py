@@ -84,14 +84,6 @@ def test_in_a_round_without_the_mimicked_client_another_stands_in():
     assert [mimicked(few) for few in ([[3]], [[3], [4]])] == [[3], [3]]
 
 
-def test_an_attacker_that_sees_nobody_is_honest_and_that_is_warned_of(caplog):
-    one = {"strategy.fraction_of_clients_per_round": 0.2, "stop.rounds": 10}
-    attacked = run(one | {"attack": {"type": "inner_product", "fraction": 0.5}})
-    assert attacked.history["updates_forged"].iloc[-1] == 0
-    assert attacked.weights_sha256 == run(one).weights_sha256
-    assert "sends its honest update" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("shape", "trigger"),
     [

@@ -160,8 +160,3 @@ def test_each_rule_withstands_what_ruins_the_mean(strategy):
 def test_a_krum_that_no_round_could_meet_is_refused(krum, message):
     with pytest.raises(InputError, match=message):
         run({"aggregation": {"type": "krum", **krum}})
-
-
-def test_trimming_that_trims_nothing_is_warned_of(caplog):
-    run({"aggregation": {"type": "trimmed_mean", "trim_fraction": 0.1}, "stop.rounds": 1})
-    assert "trims none" in caplog.text

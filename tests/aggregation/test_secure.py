@@ -230,9 +230,3 @@ class Curious(fedloom.Strategy):
 def test_a_sum_that_could_never_be_opened_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         run({"aggregation.type": "secure"} | overrides)
-
-
-def test_unmasked_buffers_are_warned_of(caplog):
-    model = {"type": "python", "factory": "tests.tiny:normalized"}
-    run({"aggregation": "secure", "model": model, "train.batch_size": "full", "stop.rounds": 1})
-    assert "running_mean, are averaged without masks" in caplog.text

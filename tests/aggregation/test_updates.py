@@ -155,13 +155,9 @@ def test_attackers_collude_whatever_the_cohort_size():
     assert apart != pytest.approx(flat(run({"attack": little, "train.cohort_size": 1}).weights), abs=1e-2)
 
 
-@pytest.mark.parametrize(
-    ("kind", "fraction", "forged"),
-    [("label_flip", 0.2, 3), ("a_little_is_enough", 0.5, 9), ("a_little_is_enough", 0.2, 0)],
-)
-def test_forged_updates_are_counted_and_a_lone_colluder_is_warned_of(kind, fraction, forged, caplog):
+@pytest.mark.parametrize(("kind", "fraction", "forged"), [("label_flip", 0.2, 3), ("a_little_is_enough", 0.5, 9)])
+def test_forged_updates_are_counted(kind, fraction, forged):
     assert run({"attack": {"type": kind, "fraction": fraction}}).history["updates_forged"].iloc[-1] == forged
-    assert ("sends its honest update" in caplog.text) == (not forged)
 
 
 def test_an_attack_that_would_do_nothing_is_refused():

@@ -21,12 +21,11 @@ def experiment(strategy, rounds=3, overrides=None, **data):
     base = tiny.experiment(**data).model_dump(mode="json", include={"data"}) | {
         "model": {"init": "zeros"},
         "train": {"epochs": 2, "batch_size": "full"},
-        "strategy": strategy,
         "devices": {"delays": DELAYS},
         "evaluation": {"every": rounds},
         "stop": {"rounds": rounds},
     }
-    return load_experiment(base, overrides)
+    return load_experiment(load_experiment(base, {"strategy": strategy}), overrides)
 
 
 def simulate(*arguments, **keywords):

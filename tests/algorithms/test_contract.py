@@ -27,7 +27,7 @@ OWN = f"{Path(__file__).parents[2] / 'examples/doubting.py'}:Doubting"
 STRATEGIES = {
     "FedAvg": HALF | {"over_selection": 1.3, "deadline_ms": 100},
     "LiFedAvg I": HALF | {"type": "LiFedAvg", "scheme": "I"},
-    "LiFedAvg II": HALF | {"type": "LiFedAvg"},
+    "LiFedAvg II": HALF | {"type": "LiFedAvg", "scheme": "II"},
     "SCAFFOLD": HALF | {"type": "SCAFFOLD", "over_selection": 1.3},
     "FedNova": HALF | {"type": "FedNova", "over_selection": 1.3},
     "FedDyn": HALF | {"type": "FedDyn", "alpha": 0.1, "over_selection": 1.3},

@@ -87,7 +87,7 @@ class ByHand:
     ("strategy", "staleness", "coefficient"),
     [
         (WAITING | {"type": "BatchedFedAsync", "alpha": 0.25}, 2, 0.140625),
-        (WAITING | {"type": "FedSemiSync", "alpha": 0.25, "a": 0.5}, 3, 0.125),
+        (WAITING | {"type": "FedSemiSync", "alpha": 0.25, "a": 0.5, "round_end_fraction": 0.5}, 3, 0.125),
         ({"type": "FedAsync", "alpha": 0.5, "staleness": "hinge"}, 5, 0.5 / 11),
     ],
 )

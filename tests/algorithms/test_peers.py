@@ -52,11 +52,6 @@ def test_impossible_graphs(topology, message):
         simulate({"type": "Decentralized", "topology": topology}, sizes=[6] * 5)
 
 
-def test_a_graph_in_pieces_is_warned_of(caplog):
-    simulate({"type": "Decentralized", "topology": {"type": "edge_list", "edges": [[0, 1], [2, 3], [3, 4]]}}, 1)
-    assert "in 3 groups" in caplog.text
-
-
 def loss(model):
     x, y = tiny.blobs().test
     logits = np.c_[x, np.ones(len(x))] @ model.T

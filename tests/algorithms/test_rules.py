@@ -41,7 +41,7 @@ RULES = {
     "FedAvg, deadline": (HALF | {"deadline_ms": 60}, partial(ref.fedavg, m=3, deadline=60)),
     "FedAvg, both": (HALF | {"over_selection": 1.4, "deadline_ms": 72}, partial(ref.fedavg, m=3, ask=5, deadline=72)),
     "LiFedAvg I": (HALF | {"type": "LiFedAvg", "scheme": "I"}, partial(ref.li_scheme_1, m=3)),
-    "LiFedAvg II": (HALF | {"type": "LiFedAvg"}, partial(ref.li_scheme_2, m=3)),
+    "LiFedAvg II": (HALF | {"type": "LiFedAvg", "scheme": "II"}, partial(ref.li_scheme_2, m=3)),
     "SCAFFOLD": (HALF | {"type": "SCAFFOLD"}, partial(ref.scaffold, m=3)),
     "FedAsync": fedasync({}, polynomial),
     "FedAsync, constant": fedasync("constant", lambda staleness: 1),
@@ -150,7 +150,7 @@ def test_a_skipped_round_leaves_no_trace_in_the_clients(name, fewest):
 
 
 def test_centralized_is_gradient_descent_on_the_pooled_data():
-    result = simulate({"type": "Centralized"}, ROUNDS, {"devices.dropout_rate": 0.5})
+    result = simulate({"type": "Centralized"}, ROUNDS)
     np.testing.assert_allclose(matrix(result), ref.centralized(ref.World(), 2 * ROUNDS), atol=2e-6)
     last = result.history.iloc[-1]
     assert (last["bytes_up"], last["bytes_down"]) == (0, 0)

@@ -164,14 +164,6 @@ def test_a_schedule_of_your_own_is_checked():
         fedloom.InRounds(10)
 
 
-def test_lifedavg_warns_only_when_it_rescales(caplog):
-    simulate({"type": "LiFedAvg"}, 1, sizes=[6, 6])
-    simulate({"type": "LiFedAvg", "scheme": "I"}, 1)
-    assert "rescale" not in caplog.text
-    simulate({"type": "LiFedAvg"}, 1)
-    assert "rescale the whole model" in caplog.text
-
-
 def peak_of_the_second_round(strategy, clients):
     data = {"data.source": {"factory": "tests.algorithms.support:crowd", "args": {"clients": clients}}}
     run = tiny.start(experiment(strategy, 10, data | {"devices.delays": "lognormal"}))

@@ -48,7 +48,7 @@ def test_power_of_choice_takes_the_highest_losses_and_counts_every_download():
         for client in np.argsort([world.loss(w, client) for client in range(ref.K)])[3:]:
             world.send(client, w)
         replies = world.replies()
-        w = np.average([task.model for task in replies], 0, [world.n[task.client] for task in replies])
+        w = np.mean([task.model for task in replies], 0)
     result = finish(run)
     np.testing.assert_allclose(matrix(result), w, atol=2e-6)
     assert result.history[["bytes_down", "bytes_up"]].iloc[-1].tolist() == [5 * 6 * 60, 5 * (3 * 60 + 6 * 4)]

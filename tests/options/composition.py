@@ -4,6 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import get_args
 
+from pydantic import ValidationError
+
 from fedloom.algorithms.registry import AnyClient, AnyStrategy
 from fedloom.core.errors import InputError
 from fedloom.core.options import tag_of
@@ -40,7 +42,7 @@ def composes(first, second):
     try:
         load_experiment({}, first | second)
     except InputError as error:
-        if "does not go with" not in str(error):
+        if "does not go with" not in str(error) and "cannot change this run" not in str(error):
             raise
         return False
     return True
@@ -63,19 +65,45 @@ def sections(section=Experiment, path=""):
             yield from sections(member, f"{path}{name}.")
 
 
-def reasons():
-    """A row for each conflict. Those that differ only in who declares them share one."""
-    having, declaring = defaultdict(list), defaultdict(list)
-    for section, path, setting in sections():
+def listed(names):
+    """Options and settings as the page shows them. A trait stands for the settings that have it."""
+    having = defaultdict(list)
+    for section, _, setting in sections():
         for trait in section.traits if "type" in section.model_fields else ():
             having[trait].append(setting)
+    settings = dict.fromkeys(each for name in names for each in having.get(name, [name]))
+    return ", ".join(f"`{each.removesuffix('.type')}`" for each in settings)
+
+
+def unused():
+    """A row for each declaration that a section makes with its defaults. Sections that declare alike share one."""
+    declaring = defaultdict(list)
+    for section, path, setting in sections():
+        try:
+            defaults = section()
+        except ValidationError:
+            continue
+        for names, reason, unless in defaults.unused():
+            full_names = tuple(path + name[1:] if name.startswith(".") else name for name in names)
+            declaring[full_names, reason, unless].append(setting)
+
+    def under(settings, unless):
+        if len(settings) > 8:
+            return f"any other `{settings[0].partition(':')[0]}`"
+        return listed(settings) + (f", without {listed(unless)}" if unless else "")
+
+    return "\n".join(
+        f"| {listed(names)} | {under(settings, unless)} | {reason} |"
+        for (names, reason, unless), settings in declaring.items()
+    )
+
+
+def reasons():
+    """A row for each conflict. Those that differ only in who declares them share one."""
+    declaring = defaultdict(list)
+    for section, path, setting in sections():
         for option, *rest in section.conflicts:
             declaring[tuple(rest)].append(setting if option == "type" else path + option)
-
-    def listed(names):
-        settings = dict.fromkeys(each for name in names for each in having.get(name, [name]))
-        return ", ".join(f"`{each.removesuffix('.type')}`" for each in settings)
-
     return "\n".join(
         f"| {listed(own)} | {listed(others)}{f', other than {listed([unless])}' if unless else ''} | {reason} |"
         for (others, reason, unless), own in declaring.items()
@@ -118,6 +146,16 @@ An option without a value stands for all its values but the default.
 | Any of | With any of | Reason |
 |---|---|---|
 {reasons()}
+
+## Options without a use
+
+An option that differs from its default and cannot change the run is refused too. One that only `--set` has made
+needless is left out, and so is one that a sweep's variant inherits and has no use for. Besides those below, a value can
+leave another option without a use: `train.proximal_mu` in a task of one step, or `attack.scale` where nobody attacks.
+
+| Any of | Under | Reason |
+|---|---|---|
+{unused()}
 """
 
 

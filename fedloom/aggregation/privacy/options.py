@@ -1,16 +1,18 @@
 """Differential privacy: of a client against the server, of a client in the model, or of one example."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedloom.aggregation.bounds import QuantileTracking
-from fedloom.core.options import Choice, Conflict, Options
+from fedloom.core.options import Choice, Conflict, Options, Unused
 
 Delta = Annotated[float, Field(gt=0, lt=1, description="The δ at which ε is reported.")]
 
 _CLIPS_ALREADY = "privacy.clipping_radius already clips the update"
 _LEARNT_BEFORE_NOISE = "the threshold is learnt from updates that have no noise yet"
+_NO_EPSILON = Unused((".delta",), "without both clipping and noise there is no ε to report")
 
 
 class NoPrivacy(Options):
@@ -46,6 +48,10 @@ class LocalPrivacy(Options):
     def has_epsilon(self) -> bool:
         return bool(self.clipping_radius and self.noise_scale)
 
+    def unused(self) -> Iterator[Unused]:
+        if not self.has_epsilon:
+            yield _NO_EPSILON
+
 
 class NoisySum(Options):
     """The options that central and example-level privacy share: each adds noise to a sum of clipped terms."""
@@ -66,6 +72,10 @@ class NoisySum(Options):
     @property
     def has_epsilon(self) -> bool:
         return self.noise_multiplier != 0
+
+    def unused(self) -> Iterator[Unused]:
+        if not self.has_epsilon:
+            yield _NO_EPSILON
 
 
 class ExamplePrivacy(NoisySum):

@@ -3,12 +3,14 @@
 on each upload:  w ← w + α (1 − α)^τ Δ_k
 """
 
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from fedloom.algorithms.server.base import Server, Strategy, Upload
-from fedloom.algorithms.server.options import BuiltInStrategy, QuorumOptions
+from fedloom.algorithms.server.options import HAS_NO_WEIGHTS, BuiltInStrategy, QuorumOptions
+from fedloom.core.options import Unused
 
 
 class BatchedFedAsyncOptions(QuorumOptions):
@@ -16,6 +18,10 @@ class BatchedFedAsyncOptions(QuorumOptions):
 
     type: Literal["BatchedFedAsync"] = "BatchedFedAsync"
     alpha: float = Field(0.25, gt=0, lt=1, description="α: the share of a fresh update that is added.")
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield HAS_NO_WEIGHTS
 
     def build(self) -> Strategy:
         return BatchedFedAsync(self)

@@ -1,10 +1,12 @@
 """The upper baseline: one client holds all the data, and nothing travels."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from fedloom.algorithms.server.base import Strategy
-from fedloom.algorithms.server.options import SENDS_NOTHING, StrategyOptions
+from fedloom.algorithms.server.options import NOTHING_TRAVELS, SENDS_NOTHING, StrategyOptions
 from fedloom.algorithms.server.schedules import InRounds
+from fedloom.core.options import Unused
 
 
 class CentralizedOptions(StrategyOptions):
@@ -14,6 +16,14 @@ class CentralizedOptions(StrategyOptions):
 
     traits = ("pooled data",)
     conflicts = (SENDS_NOTHING,)
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield NOTHING_TRAVELS
+        yield Unused(
+            ("aggregation.weighting", "devices.delays", "devices.dropout_rate", "devices.partial_work"),
+            "one reliable client holds all the data",
+        )
 
     def build(self) -> Strategy:
         return Centralized()

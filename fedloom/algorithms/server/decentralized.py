@@ -15,11 +15,17 @@ from pydantic import Field
 
 from fedloom.aggregation.aggregators import BufferMean
 from fedloom.algorithms.server.base import Server, Strategy, Upload
-from fedloom.algorithms.server.options import HAS_NO_SERVER, OTHER_THAN_THE_MEAN, ParticipantOptions
+from fedloom.algorithms.server.options import (
+    COUNTS_CLIENTS_ALIKE,
+    HAS_NO_SERVER,
+    NO_SERVER_STEP,
+    OTHER_THAN_THE_MEAN,
+    ParticipantOptions,
+)
 from fedloom.algorithms.server.peers import Peers, mix
-from fedloom.algorithms.server.topologies import Complete, Topology, neighbours_in
+from fedloom.algorithms.server.topologies import Complete, EdgeList, Topology, neighbours_in
 from fedloom.core.messages import FlatModel
-from fedloom.core.options import Conflict
+from fedloom.core.options import Conflict, Unused
 
 
 class DecentralizedOptions(ParticipantOptions):
@@ -28,12 +34,24 @@ class DecentralizedOptions(ParticipantOptions):
     type: Literal["Decentralized"] = "Decentralized"
     topology: Topology = Field(Complete(), description="Who talks to whom.")
 
-    traits = ("peers",)
+    traits = ("peers", "own models")
     conflicts = (
         *HAS_NO_SERVER,
         Conflict("topology", OTHER_THAN_THE_MEAN, "a rule is run once for all peers, so all must be neighbours"),
         Conflict("topology", ("update.compression",), "neighbours on a graph need whole models"),
     )
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield from (NO_SERVER_STEP, COUNTS_CLIENTS_ALIKE)
+        yield Unused(
+            ("aggregation.threshold", "aggregation.neighbours"),
+            "peers use additive shares, not a server's pairwise masks",
+        )
+
+    def check(self, clients: int) -> None:
+        if isinstance(self.topology, EdgeList):
+            self.topology.check_connected(clients)
 
     def build(self) -> Strategy:
         return AllToAll(self) if self.topology.type == "complete" else OnGraph(self)

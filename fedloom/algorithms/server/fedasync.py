@@ -3,12 +3,14 @@
 on each upload:  w ← (1 − α s(τ)) w + α s(τ) w_k
 """
 
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from fedloom.algorithms.server.base import Server, Strategy, Upload
 from fedloom.algorithms.server.options import (
+    HAS_NO_WEIGHTS,
     STEPS_PER_UPLOAD,
     BuiltInStrategy,
     ParticipantOptions,
@@ -16,6 +18,7 @@ from fedloom.algorithms.server.options import (
     Staleness,
 )
 from fedloom.algorithms.server.schedules import OnTick
+from fedloom.core.options import Unused
 
 
 class FedAsyncOptions(SelectingOptions, ParticipantOptions):
@@ -30,6 +33,10 @@ class FedAsyncOptions(SelectingOptions, ParticipantOptions):
 
     def schedule(self) -> OnTick:
         return OnTick(self.epoch_delay_ms, min_participants=self.min_participants)
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield HAS_NO_WEIGHTS
 
     def build(self) -> Strategy:
         return FedAsync(self)

@@ -6,19 +6,14 @@ all:      w ← w + Σ p_k Δ_k
 
 from typing import Literal
 
-from pydantic import Field
-
 from fedloom.algorithms.server.base import Server, Strategy
-from fedloom.algorithms.server.options import BuiltInStrategy, DeadlineOptions
+from fedloom.algorithms.server.options import AveragingOptions, BuiltInStrategy
 
 
-class FedAvgOptions(DeadlineOptions):
+class FedAvgOptions(AveragingOptions):
     """Synchronous rounds; the model becomes the mean of the replies (McMahan et al. 2017)."""
 
     type: Literal["FedAvg"] = "FedAvg"
-    average_over: Literal["replied", "all"] = Field(
-        "replied", description="With all, a client that did not reply counts as an unchanged model."
-    )
 
     traits = ("steps by the mean", "runs on shards")
 

@@ -3,14 +3,21 @@
 when the buffer is full:  w ← w + Σ s(τ_k) Δ_k / buffer_size
 """
 
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from fedloom.algorithms.server.base import Server, Strategy, Upload
-from fedloom.algorithms.server.options import BuiltInStrategy, ParticipantOptions, SelectingOptions, Staleness
+from fedloom.algorithms.server.options import (
+    HAS_NO_WEIGHTS,
+    BuiltInStrategy,
+    ParticipantOptions,
+    SelectingOptions,
+    Staleness,
+)
 from fedloom.algorithms.server.schedules import Always
-from fedloom.core.options import Conflict
+from fedloom.core.options import Conflict, Unused
 
 
 class FedBuffOptions(SelectingOptions, ParticipantOptions):
@@ -25,6 +32,12 @@ class FedBuffOptions(SelectingOptions, ParticipantOptions):
 
     def schedule(self) -> Always:
         return Always(self.concurrency, self.buffer_size, min_participants=self.min_participants)
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield HAS_NO_WEIGHTS
+        if self.concurrency == 1:
+            yield Unused((".staleness",), "with one client at work, no upload is stale")
 
     def build(self) -> Strategy:
         return FedBuff(self)

@@ -9,6 +9,7 @@ So h is the mean of h_k over all K clients, and the server needs only the sum of
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -17,7 +18,7 @@ from pydantic import Field
 
 from fedloom.algorithms.server.base import Server, Strategy
 from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT, COUNTS_CLIENTS_ALIKE, BuiltInStrategy, DeadlineOptions
-from fedloom.core.options import Conflict
+from fedloom.core.options import Conflict, Unused
 from fedloom.training.client import Client
 
 if TYPE_CHECKING:
@@ -33,13 +34,16 @@ class FedDynOptions(DeadlineOptions):
 
     conflicts = (
         BRINGS_ITS_CLIENT,
-        COUNTS_CLIENTS_ALIKE,
         Conflict(
             "type",
             ("privacy: local", "robust aggregation", "update.zeroing", "update.clipping", "update.compression"),
             "the server and the clients each add the updates up, and their totals must agree",
         ),
     )
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield COUNTS_CLIENTS_ALIKE
 
     def build(self) -> Strategy:
         return FedDyn(self)

@@ -6,6 +6,7 @@ The loss gains λ × the mean of (f − the prototype of its class)², in which 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,7 +18,7 @@ from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT, BuiltInStrategy
 from fedloom.core.errors import InputError
 from fedloom.core.messages import FlatModel
 from fedloom.core.numeric import Array
-from fedloom.core.options import Conflict
+from fedloom.core.options import Conflict, Unused
 from fedloom.training.client import Client
 
 if TYPE_CHECKING:
@@ -33,16 +34,20 @@ class FedProtoOptions(DeadlineOptions):
     type: Literal["FedProto"] = "FedProto"
     regularization: float = Field(1.0, ge=0, description="λ: the strength of the pull towards the prototypes.")
 
+    traits = ("reads the head",)
     conflicts = (
         BRINGS_ITS_CLIENT,
         Conflict("type", ("privacy", "secure aggregation"), "each client sends its exact mean features and counts"),
-        Conflict(
-            "type",
-            ("robust aggregation", "attack", "update.zeroing", "update.clipping", "update.compression"),
-            "no weights travel, so there is no update",
-        ),
-        Conflict("type", ("server.optimizer", "server.groups"), "the server has no weights to step"),
+        Conflict("type", ("attack",), "no weights travel, so there is no update"),
     )
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield Unused(
+            ("robust aggregation", "aggregation.weighting", "update.zeroing", "update.clipping", "update.compression"),
+            "no weights travel, so there is no update",
+        )
+        yield Unused(("server.optimizer", "server.groups"), "the server has no weights to step")
 
     def build(self) -> Strategy:
         return FedProto(self)

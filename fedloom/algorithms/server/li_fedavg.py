@@ -1,10 +1,13 @@
-"""LiFedAvg: Li et al. 2020, "On the Convergence of FedAvg on Non-IID Data". Both schemes are unbiased.
+"""LiFedAvg: Li et al. 2020, "On the Convergence of FedAvg on Non-IID Data". Each scheme is unbiased.
 
-I:   m draws by p_k, with replacement;   w ← (1/m) Σ w_k
-II:  m uniform draws;                    w ← (K/m) Σ p_k w_k
+I:              m draws by p_k, with replacement;   w ← (1/m) Σ w_k
+II:             m uniform draws;                    w ← (K/m) Σ p_k w_k
+II_on_updates:  m uniform draws;                    w ← w + (K/m) Σ p_k Δ_k
+
+The last is ours. It equals II where the clients are of one size. Where they are not, II's coefficients sum to 1 only
+on average, so that each round rescales the whole model at random.
 """
 
-import logging
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,15 +21,15 @@ from fedloom.core.numeric import Array
 from fedloom.core.options import Conflict
 from fedloom.devices.clock import Clock
 
-log = logging.getLogger(__name__)
-
 
 class LiFedAvgOptions(RoundOptions):
     """Synchronous rounds with an unbiased average (Li et al. 2020)."""
 
     type: Literal["LiFedAvg"] = "LiFedAvg"
-    scheme: Literal["I", "II"] = Field(
-        "II", description="I draws by size, with replacement, and takes the plain mean; II draws uniformly."
+    scheme: Literal["I", "II", "II_on_updates"] = Field(
+        "II_on_updates",
+        description="I draws by size, with replacement, and takes the plain mean. II draws uniformly, and weights the "
+        "models by size. II_on_updates weights the updates instead, and so never rescales the model.",
     )
 
     conflicts = (Conflict("type", ("strategy.selection",), "each scheme is unbiased only under its own draws"),)
@@ -42,7 +45,8 @@ class ByWeight(InRounds):
     cumulative_weights: Array = field(kw_only=True, compare=False)
 
     def choose(self, clock: Clock) -> list[int]:
-        free, cumulative = None, self.cumulative_weights
+        free = None
+        cumulative = self.cumulative_weights
         if clock.free() < clock.clients:
             free = clock.free_clients()
             cumulative = np.diff(cumulative, prepend=0)[free].cumsum()
@@ -66,15 +70,11 @@ class SchemeI(BuiltInStrategy):
 
 
 class SchemeII(BuiltInStrategy):
-    def on_start(self, server: Server) -> None:
-        if np.ptp(server.client_weights):
-            log.warning(
-                "The clients differ in size, so LiFedAvg's scheme II will rescale the whole model at random: "
-                "its weights sum to 1 only on average. strategy.scheme: I does not."
-            )
+    options: LiFedAvgOptions
 
     def on_round_end(self, server: Server) -> None:
         # m counts those who replied, or every dropout would shrink the model.
         change = server.aggregate()
         scale = (server.clients * server.added_weight) / (server.added_uploads * server.total_weight)
-        server.step(scale * change + (scale - 1) * server.weights)
+        rescaling = scale - 1 if self.options.scheme == "II" else 0.0
+        server.step(scale * change + rescaling * server.weights)

@@ -1,14 +1,16 @@
 """The options that several strategies have in common, and the conflicts that they share."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
 from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.schedules import ByQuorum, InRounds, Schedule
-from fedloom.algorithms.server.selection import AnySelection, Selection, Uniform
-from fedloom.core.options import Conflict, Options
+from fedloom.algorithms.server.selection import AnySelection, BySize, PowerOfChoice, Selection, Uniform
+from fedloom.core.numeric import ceil_of
+from fedloom.core.options import Conflict, Options, Unused
 from fedloom.training.client import Client
 
 _HINGE_SLOPE = 10.0
@@ -17,13 +19,10 @@ OTHER_THAN_THE_MEAN = ("robust aggregation", "secure aggregation")
 STEPS_PER_UPLOAD = Conflict(
     "type", OTHER_THAN_THE_MEAN, "each upload changes the model on its own, so no round is combined"
 )
-SENDS_NOTHING = Conflict(
-    "type", (*OTHER_THAN_THE_MEAN, "update.compression", "attack", "privacy: central"), "no update is sent to anyone"
-)
+SENDS_NOTHING = Conflict("type", ("attack", "privacy: central"), "no update is sent to anyone")
 BRINGS_ITS_CLIENT = Conflict(
     "type", ("client", "model.local", "model.lora.aggregation: fedsa"), "this strategy has a client side of its own"
 )
-COUNTS_CLIENTS_ALIKE = Conflict("type", ("aggregation.weighting: examples",), "its rule has no weights by size")
 READS_EACH_NORM = (
     Conflict("type", ("secure aggregation",), "the server needs the norm of each update"),
     Conflict("type", ("robust aggregation",), "its step depends on every update's norm, which an attacker would set"),
@@ -31,8 +30,14 @@ READS_EACH_NORM = (
 HAS_NO_SERVER = (
     Conflict("type", ("privacy: central",), "there is no server to add the noise"),
     Conflict("type", ("adaptive bound",), "there is no server to track the quantile"),
-    Conflict("type", ("server.optimizer", "server.groups"), "there is no server to take the step"),
 )
+
+NOTHING_TRAVELS = Unused(
+    (*OTHER_THAN_THE_MEAN, "update.compression", "devices.bandwidth"), "no update is sent to anyone"
+)
+NO_SERVER_STEP = Unused(("server.optimizer", "server.groups"), "there is no server to take the step")
+COUNTS_CLIENTS_ALIKE = Unused(("aggregation.weighting: examples",), "the strategy counts all clients alike")
+HAS_NO_WEIGHTS = Unused(("aggregation.weighting",), "the strategy's rule has no weight for a client")
 
 
 class StrategyOptions(Options):
@@ -57,6 +62,22 @@ class StrategyOptions(Options):
         """What chooses its clients, unless they are drawn uniformly."""
         return None
 
+    @property
+    def draws_by_size(self) -> bool:
+        """Whether its selection already favours the large clients, so that the mean should not."""
+        return False
+
+    def check(self, clients: int) -> None:
+        """Raise InputError if a new run with so many clients could not do what these options say."""
+
+    def unused(self) -> Iterator[Unused]:
+        if self.is_built_in and "own models" not in self.traits:
+            yield Unused(("evaluation.own_models_on_all_rows",), "only Local and Decentralized have peers' models")
+
+    def unused_by_code(self) -> Iterator[Unused]:
+        """The unused options that only the user's code can tell."""
+        yield from ()
+
 
 class SelectingOptions(StrategyOptions):
     """The options of a strategy that sends work to only some of the clients."""
@@ -65,6 +86,10 @@ class SelectingOptions(StrategyOptions):
 
     def build_selection(self) -> Selection | None:
         return self.selection.build()
+
+    @property
+    def draws_by_size(self) -> bool:
+        return isinstance(self.selection, BySize | PowerOfChoice)
 
 
 class ParticipantOptions(StrategyOptions):
@@ -84,7 +109,8 @@ class BuiltInStrategy(Strategy):
     """A strategy that keeps its options, and takes its schedule from them."""
 
     def __init__(self, options: ParticipantOptions) -> None:
-        self.options, self.schedule = options, options.schedule()
+        self.options = options
+        self.schedule = options.schedule()
 
 
 class RoundOptions(SelectingOptions, ParticipantOptions):
@@ -94,6 +120,16 @@ class RoundOptions(SelectingOptions, ParticipantOptions):
 
     def schedule(self) -> InRounds:
         return InRounds(self.fraction_of_clients_per_round, min_participants=self.min_participants)
+
+    @property
+    def draws_by_size(self) -> bool:
+        return super().draws_by_size and self.fraction_of_clients_per_round < 1
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        if self.fraction_of_clients_per_round == 1:
+            choices = (".over_selection", ".selection: by_size", ".selection: power_of_choice")
+            yield Unused(choices, "every round asks all the clients")
 
 
 class DeadlineOptions(RoundOptions):
@@ -105,8 +141,22 @@ class DeadlineOptions(RoundOptions):
     deadline_ms: float | None = Field(None, gt=0, description="End a round after this long, whoever is missing.")
 
     def schedule(self) -> InRounds:
-        fraction, fewest = self.fraction_of_clients_per_round, self.min_participants
-        return InRounds(fraction, self.over_selection, self.deadline_ms, min_participants=fewest)
+        fraction = self.fraction_of_clients_per_round
+        return InRounds(fraction, self.over_selection, self.deadline_ms, min_participants=self.min_participants)
+
+
+class AveragingOptions(DeadlineOptions):
+    """FedAvg's options, which a user's strategy takes too."""
+
+    average_over: Literal["replied", "all"] = Field(
+        "replied", description="With all, a client that did not reply counts as an unchanged model."
+    )
+
+    def apply_to(self, strategy: Strategy) -> Strategy:
+        """Give a strategy the schedule and the average that these options ask for."""
+        strategy.schedule = self.schedule()
+        strategy._averages_over_all = self.average_over == "all"
+        return strategy
 
 
 class QuorumOptions(SelectingOptions, ParticipantOptions):
@@ -119,6 +169,11 @@ class QuorumOptions(SelectingOptions, ParticipantOptions):
 
     def schedule(self) -> ByQuorum:
         return ByQuorum(self.number_clients_per_round, self.round_end_fraction, min_participants=self.min_participants)
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        if ceil_of(self.round_end_fraction, self.number_clients_per_round) == self.number_clients_per_round:
+            yield Unused((".a",), "a round waits for all its clients, so no upload is stale")
 
 
 class Staleness(Options):
@@ -135,6 +190,12 @@ class Staleness(Options):
     def _defaults_follow_type(cls, value: Any) -> Any:
         value = {"type": value} if isinstance(value, str) else value
         return {"a": _HINGE_SLOPE, **value} if isinstance(value, dict) and value.get("type") == "hinge" else value
+
+    def unused(self) -> Iterator[Unused]:
+        if self.type != "hinge":
+            yield Unused((".b",), "only the hinge has a b")
+        if self.type == "constant":
+            yield Unused((".a",), "a constant discount does not fall")
 
     def discount(self, staleness: int) -> float:
         match self.type:

@@ -1,23 +1,41 @@
 """A user's own strategy."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from fedloom.algorithms.server.base import Strategy
-from fedloom.algorithms.server.options import SelectingOptions
+from fedloom.algorithms.server.options import AveragingOptions
 from fedloom.algorithms.server.schedules import Schedule
 from fedloom.core import user_code
 from fedloom.core.errors import InputError
-from fedloom.core.options import Python
+from fedloom.core.options import Python, Unused
+
+_OF_FEDAVG = ("fraction_of_clients_per_round", "over_selection", "deadline_ms", "min_participants", "average_over")
 
 
-class PythonStrategyOptions(SelectingOptions, Python):
-    """Your own fedloom.Strategy, from `factory(**args)`."""
+class PythonStrategyOptions(AveragingOptions, Python):
+    """Your own fedloom.Strategy, from `factory(**args)`. If it sets no schedule, it takes FedAvg's options."""
 
     type: Literal["python"] = "python"
 
     is_built_in = False
 
+    def unused(self) -> Iterator[Unused]:
+        yield from ()  # All depends on whose the schedule is.
+
+    def unused_by_code(self) -> Iterator[Unused]:
+        if not any(map(self.uses, _OF_FEDAVG)):
+            return
+        if _has_own_schedule(self._make()):
+            yield Unused(tuple(f".{name}" for name in _OF_FEDAVG), "your strategy sets its own schedule")
+        else:
+            yield from super().unused()
+
     def build(self) -> Strategy:
+        strategy = self._make()
+        return strategy if _has_own_schedule(strategy) else self.apply_to(strategy)
+
+    def _make(self) -> Strategy:
         strategy = user_code.make(Strategy, self.factory, self.args)
         if not isinstance(strategy.schedule, Schedule):
             raise InputError(
@@ -25,3 +43,7 @@ class PythonStrategyOptions(SelectingOptions, Python):
                 f"not {strategy.schedule!r}."
             )
         return strategy
+
+
+def _has_own_schedule(strategy: Strategy) -> bool:
+    return strategy.schedule is not Strategy.schedule

@@ -8,6 +8,7 @@ w ← w − Σ F_k^q d_k / Σ (q F_k^(q−1) ‖d_k‖² + F_k^q / η)
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ from fedloom.algorithms.server.options import (
 )
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import l2_norm
-from fedloom.core.options import Conflict
+from fedloom.core.options import Conflict, Unused
 from fedloom.training.client import Client
 
 if TYPE_CHECKING:
@@ -39,10 +40,13 @@ class QFedAvgOptions(DeadlineOptions):
 
     conflicts = (
         BRINGS_ITS_CLIENT,
-        COUNTS_CLIENTS_ALIKE,
         *READS_EACH_NORM,
         Conflict("type", ("privacy",), "each client sends its exact loss"),
     )
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield COUNTS_CLIENTS_ALIKE
 
     def build(self) -> Strategy:
         return QFedAvg(self)

@@ -1,7 +1,6 @@
 """The graphs of decentralized training, which say who talks to whom."""
 
 import itertools
-import logging
 import math
 from typing import Annotated, Literal, Self
 
@@ -10,8 +9,6 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from fedloom.core.errors import InputError
 from fedloom.core.options import Choice, Options
-
-log = logging.getLogger(__name__)
 
 
 class Complete(Options):
@@ -52,6 +49,19 @@ class EdgeList(Options):
                 raise ValueError(f"each of the edges must be two different clients, not {edge}")
         return self
 
+    def check_connected(self, peers: int) -> None:
+        """Raise InputError if some peers would never hear of the others, so that no common model could come about."""
+        import networkx as nx  # It is slow to import.
+
+        graph = nx.empty_graph(peers)
+        graph.add_edges_from(self.edges)
+        cut_off = set(graph) - nx.node_connected_component(graph, 0)
+        if cut_off:
+            raise InputError(
+                f"strategy.topology.edges has no path from client 0 to client {min(cut_off)}, so the peers would be "
+                f"{nx.number_connected_components(graph)} groups that never hear from each other. Join them."
+            )
+
 
 Topology = Annotated[Complete | Ring | Torus | RandomRegular | EdgeList, Choice("complete")]
 
@@ -78,14 +88,11 @@ def neighbours_in(topology: Topology, peers: int, random: np.random.Generator) -
             graphs = (nx.random_regular_graph(degree, peers, int(random.integers(2**63))) for _ in itertools.count())
             graph = next(filter(nx.is_connected, graphs))
         case EdgeList(edges=edges):
-            if (highest := max(map(max, edges))) >= peers:
+            highest = max(map(max, edges))
+            if highest >= peers:
                 raise InputError(
                     f"strategy.topology.edges names client {highest}, but the clients are 0 to {peers - 1}."
                 )
             graph = nx.empty_graph(peers)
             graph.add_edges_from(edges)
-            if (parts := nx.number_connected_components(graph)) > 1:
-                log.warning(
-                    "strategy.topology.edges leaves the peers in %d groups that never hear from each other.", parts
-                )
     return [sorted(set(graph[peer]) - {peer}) for peer in range(peers)]

@@ -1,15 +1,20 @@
 """Recognises which tool's options a file holds, and converts them."""
 
+import functools
+import operator
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedloom.core.errors import InputError
+from fedloom.options.experiment import Experiment
 from fedloom.options.files import read_mapping, to_yaml
 from fedloom.options.importing import disco, federer
 from fedloom.options.importing.fields import FILL_IN, Fields
-from fedloom.options.loading import load_experiment
+from fedloom.options.loading import validate
+from fedloom.options.overrides import override
+from fedloom.options.unused import drop_unused
 
 
 @dataclass(frozen=True)
@@ -27,20 +32,29 @@ class Conversion:
 
 
 def convert_file(file: Path) -> Conversion:
-    root, notes = Fields(read_mapping(file)), list[str]()
+    root = Fields(read_mapping(file))
+    notes: list[str] = []
     try:
         fields = root.section("trainingInformation") if "trainingInformation" in root else root
         if "serverOptions" in fields:
-            tool, options = "federer", federer.convert(fields, notes)
+            tool = "federer"
+            options = federer.convert(fields, notes)
         elif "roundDuration" in fields or "dataType" in fields:
-            tool, options = "DISCO", disco.convert(fields, notes)
+            tool = "DISCO"
+            options = disco.convert(fields, notes)
         else:
             raise InputError("it has neither federer's serverOptions nor DISCO's roundDuration.")
         # With the placeholders filled in, the result must be valid.
         source = {"data.source.type": "mnist"} if options["data"]["source"]["type"] == FILL_IN else {}
-        load_experiment(options, {"data.partition.clients": 10**6, **source})
+        filled = override(Experiment, options, {"data.partition.clients": 10**6, **source})
+        _, unused = drop_unused(validate(Experiment, filled), lambda name: True)
     except InputError as error:
         raise InputError(f"Cannot convert {file}: {error}") from None
-    if unread := list(root.unread()):
+    for name, reason in unused.items():
+        *path, field = name.split(".")
+        del functools.reduce(operator.getitem, path, options)[field]
+        notes.append(f"{name} is left out: {reason}.")
+    unread = list(root.unread())
+    if unread:
         notes.append(f"Not carried over, as they have no meaning here: {', '.join(unread)}.")
     return Conversion(tool, {"name": file.stem, **options}, notes)

@@ -47,7 +47,8 @@ def _strategy(server: Fields) -> dict[str, Any]:
     kind = server.one_of("server", *_DIFFERENCES)
     if kind in ("FedAvg", "LiFedAvg"):
         fraction = {"fraction_of_clients_per_round": server.require("fractionOfClientsPerRound", float)}
-        return {"type": kind, **fraction, **({"average_over": "all"} if kind == "FedAvg" else {})}
+        rule = {"average_over": "all"} if kind == "FedAvg" else {"scheme": "II"}
+        return {"type": kind, **fraction, **rule}
     strategy: dict[str, Any] = {"type": kind, "alpha": server.require("alpha", float)}
     if kind == "FedAsync":
         shape, staleness = server.tagged("staleness", "constant", "polynomial", "hinge")

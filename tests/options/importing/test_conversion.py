@@ -47,7 +47,10 @@ def converted(tmp_path):
     ("theirs", "ours"),
     [
         (FEDERER["serverOptions"], {"fraction_of_clients_per_round": 0.2, "average_over": "all"}),
-        ({"server": "LiFedAvg", "fractionOfClientsPerRound": 0.3}, {"fraction_of_clients_per_round": 0.3}),
+        (
+            {"server": "LiFedAvg", "fractionOfClientsPerRound": 0.3},
+            {"fraction_of_clients_per_round": 0.3, "scheme": "II"},
+        ),
         (
             {"server": "FedAsync", "alpha": 0.8, "epochDelay": 50, "staleness": {"type": "Hinge", "a": 3, "b": 2}},
             {"alpha": 0.8, "epoch_delay_ms": 50, "staleness": {"type": "hinge", "a": 3, "b": 2}},
