@@ -53,8 +53,10 @@ def add_text_methods(module: nn.Module, encoder: TextEncoder | None) -> None:
 
     def generate(prompts: Texts, max_new_tokens: int = 64, **options: Any) -> str | list[str]:
         assert isinstance(module, Pretrained)
-        rows = (encoder or TextEncoder(module.repository, module.spec.input_shape[0])).encode(prompts)
+        rows = (encoder or TextEncoder(module.repository, module.spec.input_shape[0])).encode_prompts(prompts)
         texts = [module.continuation(row, max_new_tokens, **options) for row in rows]
+        if encoder:  # A response's first token may hold the space that ends its prompt.
+            texts = [text.removeprefix(" ") for text in texts]
         return texts[0] if isinstance(prompts, str | Mapping) else texts
 
     if encoder:

@@ -22,6 +22,7 @@ Texts = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 _USUAL_CONTEXT = 512
 _TEXTS_AT_ONCE = 1024
+_ONE_TOKEN = "a"
 # Every call sets a tokenizer's truncation, so threads cannot share one.
 _tokenizing = threading.Lock()
 
@@ -42,18 +43,24 @@ class TextEncoder:
 
     def encode(self, raw: Texts) -> Array:
         """The ids of some texts or prompts, as training has them."""
-        texts = [self._as_text(each) for each in ([raw] if isinstance(raw, str | Mapping) else raw)]
-        if self.prompt is None:
-            return self._texts(texts)[0]
-        return ragged([_without_middle(ids, self.context_length) for ids in self._prompts(texts)])
+        return self._texts(self._as_texts(raw))[0] if self.prompt is None else self.encode_prompts(raw)
+
+    def encode_prompts(self, raw: Texts) -> Array:
+        """The ids after which a language model is to go on writing."""
+        texts = self._as_texts(raw)
+        rows = self._starts(texts if self.prompt is None else [self._opening(text) for text in texts])
+        return ragged([_without_middle(ids, self.context_length) for ids in rows])
 
     def encode_split(self, split: Split) -> tuple[Split, int]:
         """The split as ids, and how many of its rows were cut short."""
         if self.prompt is None:
             x, cut = self._texts(split.x)
             return replace(split, x=x), cut
-        xs, ys, cut, room = [], [], 0, self.context_length + 1
-        for prompt, response in zip(self._prompts(split.x), self._responses(split.x, split.y), strict=True):
+        xs = []
+        ys = []
+        cut = 0
+        room = self.context_length + 1
+        for prompt, response in self._prompts_and_responses(split.x, split.y):
             cut += len(prompt) + len(response) > room
             # Each keeps at least half of the room, so that every row has a response to learn from.
             prompt = _without_middle(prompt, max(room - len(response), room // 2))
@@ -61,6 +68,9 @@ class TextEncoder:
             xs.append(ids[:-1])
             ys.append(np.where(np.arange(1, len(ids)) < len(prompt), IGNORED, ids[1:]))
         return replace(split, x=ragged(xs), y=ragged(ys)), cut
+
+    def _as_texts(self, raw: Texts) -> list[str]:
+        return [self._as_text(each) for each in ([raw] if isinstance(raw, str | Mapping) else raw)]
 
     def _as_text(self, given: str | Mapping[str, Any]) -> str:
         if isinstance(given, Mapping) and self.prompt:
@@ -78,20 +88,42 @@ class TextEncoder:
             rows[row] = ids
         return ragged(rows), len(long)
 
-    def _prompts(self, prompts: Sequence[str] | Array) -> Iterator[Array]:
+    def _prompts_and_responses(self, prompts: Array, responses: Array) -> Iterator[tuple[Array, Array]]:
+        """The ids of each row's whole text, cut in two where they part from those of its prompt."""
+        openings = [self._opening(prompt) for prompt in prompts]
+        wholes = self._unfinished(list(map(self._whole, prompts, openings, responses)))
+        for start, whole in zip(self._starts(openings), wholes, strict=True):
+            shared = min(len(start), len(whole) - 1)
+            boundary = int(np.append(start[:shared] == whole[:shared], False).argmin())
+            yield whole[:boundary], whole[boundary:]
+
+    def _opening(self, prompt: str) -> str:
+        """The text that comes before the response."""
         if self.is_chat:
-            return self._ids([self._chat(prompt) for prompt in prompts], add_special_tokens=False)
-        return self._ids([prompt if prompt[-1].isspace() else f"{prompt}\n" for prompt in prompts])
+            return self._chat(prompt)
+        return prompt if prompt[-1].isspace() else f"{prompt}\n"
 
-    def _responses(self, prompts: Array, responses: Array) -> Iterator[Array]:
-        """Each response with what ends it, so that the model learns to stop."""
+    def _whole(self, prompt: str, opening: str, response: str) -> str:
+        """A row's text, with what ends the response, so that the model learns to stop."""
+        if self.is_chat and (chat := self._chat(prompt, response)).startswith(opening):
+            return chat.rstrip("\n")
+        return opening + response + (self.tokenizer.eos_token or "")
 
-        def ended(prompt: str, response: str) -> str:
-            if self.is_chat and (whole := self._chat(prompt, response)).startswith(start := self._chat(prompt)):
-                return whole.removeprefix(start).rstrip("\n")
-            return response + (self.tokenizer.eos_token or "")
+    def _starts(self, texts: Sequence[str]) -> Iterator[Array]:
+        """The ids of texts as they are when more follows. White space at the end may belong to the next word."""
+        is_open = [text[-1].isspace() for text in texts]
+        followed = [text + _ONE_TOKEN * each for text, each in zip(texts, is_open, strict=True)]
+        for ids, is_followed in zip(self._unfinished(followed), is_open, strict=True):
+            yield ids[:-1] if is_followed else ids
 
-        return self._ids(list(map(ended, prompts, responses)), add_special_tokens=False)
+    def _unfinished(self, texts: Sequence[str]) -> Iterator[Array]:
+        """The ids of texts, with the tokenizer's own tokens before them but not after. A chat has its template's."""
+        if self.is_chat:
+            return self._ids(texts, add_special_tokens=False)
+        (bare,) = self._ids([_ONE_TOKEN], add_special_tokens=False)
+        (framed,) = self._ids([_ONE_TOKEN])
+        appended = framed.tolist()[::-1].index(bare[-1])
+        return (ids[: len(ids) - appended] for ids in self._ids(texts))
 
     def _chat(self, prompt: str, response: str | None = None) -> str:
         turns = [{"role": "user", "content": prompt.strip()}]
@@ -119,7 +151,7 @@ def encoder_for(source: Source, model: Model) -> TextEncoder | None:
     has_template = bool(repository.tokenizer().chat_template)
     if source.chat_template and not has_template:
         raise InputError(f"data.source.chat_template: {repository.name} has none. Remove it, and write a prompt.")
-    return TextEncoder(repository, length, source.prompt, has_template and source.chat_template is not False)
+    return TextEncoder(repository, length, source.template, has_template and source.chat_template is not False)
 
 
 @functools.lru_cache(maxsize=4)
