@@ -1,9 +1,7 @@
 """Refusing a pretrained model that cannot work, from its small files alone, before any server starts."""
 
-import logging
-
 from fedloom.core.errors import InputError
-from fedloom.data.options import Source
+from fedloom.data.options import Image, Source
 from fedloom.data.shards import Shards
 from fedloom.data.tokens import tokenizer_of
 from fedloom.training.model_options import HuggingFace, Model
@@ -11,15 +9,12 @@ from fedloom.training.pretrained.hub import Head, Repository
 from fedloom.training.pretrained.lora import lora_config
 from fedloom.training.pretrained.text import encoder_for
 
-log = logging.getLogger(__name__)
-
 _HEADS: dict[str, Head] = {
     "labelled_text": "SequenceClassification",
     "instructions": "CausalLM",
     "text": "CausalLM",
     "image": "ImageClassification",
 }
-_SMALL_SIDE = 64
 _SAMPLE = "The quick brown fox, 42 times; it isn't tired."
 
 
@@ -34,18 +29,13 @@ def with_pinned_revision(source: Source, model: Model) -> Model:
 
 
 def check_stored_inputs(model: Model, shards: Shards) -> None:
-    """Refuse ids that the pretrained model does not know, and warn of pictures that are far too small for it."""
+    """Refuse ids that the pretrained model does not know."""
     if not isinstance(model, HuggingFace):
         return
-    repository, preprocessing = Repository(model.name, model.revision), shards.preprocessing
+    repository = Repository(model.name, model.revision)
+    preprocessing = shards.preprocessing
     if preprocessing["type"] == "interactions":
         raise InputError("model.type: huggingface takes text or images, and interactions are neither.")
-    if preprocessing["type"] == "image" and (side := min(shards.spec.input_shape[1:])) < _SMALL_SIDE:
-        log.warning(
-            "The pictures are stored with a side of %d pixels, and most pretrained models take 224. "
-            "If the files have more, raise data.source.height and width.",
-            side,
-        )
     if preprocessing["type"] == "text":
         if shards.spec.task != "next_token":
             raise InputError(f"{model.name} needs each text with its own tokens and a mask. Use labelled_text.")
@@ -65,12 +55,24 @@ def _check(source: Source, model: HuggingFace, repository: Repository) -> None:
             lora_config(skeleton, model.lora)
     if model.head_only and head == "CausalLM":
         raise InputError("model.head_only: a language model keeps its pretrained head. Use model.lora instead.")
-    if head == "ImageClassification":
-        repository.image_processor()
+    if isinstance(source, Image):
+        _check_side(source, repository)
     elif head:
-        length, longest = getattr(source, "context_length", None), repository.longest_context()
+        length = getattr(source, "context_length", None)
+        longest = repository.longest_context()
         if length and longest and length > longest:
             raise InputError(
                 f"data.source.context_length is {length:,}, but {model.name} takes at most {longest:,} tokens. "
                 "Lower it."
             )
+
+
+def _check_side(source: Image, repository: Repository) -> None:
+    """Refuse to shrink pictures, only by default, to less than the model takes."""
+    sizes = dict(getattr(repository.image_processor(), "size", None) or {})
+    side = min(filter(None, sizes.values()), default=0)
+    if side > max(source.height, source.width) and not {"height", "width"} & source.model_fields_set:
+        raise InputError(
+            f"data.source: pictures are stored at {source.height}×{source.width} by default, and {repository.name} "
+            f"takes a side of {side}. Set height and width to {side}, or to the files' own size if that is less."
+        )
