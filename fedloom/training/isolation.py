@@ -1,10 +1,12 @@
 """Shielding a computation from torch's process-wide state, and that state from it."""
 
 import contextlib
+import datetime
 import os
 import pickle
 import random
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -16,6 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedloom.core.randomness import GLOBAL_GENERATORS
+from fedloom.core.user_errors import is_users_file
 
 
 @contextlib.contextmanager
@@ -89,7 +92,7 @@ def set_generator_state(state: Tensor, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def watching_draws() -> Iterator[list[str]]:
-    """Gives a list that, once the block ends, names the generators outside torch that it drew from.
+    """Gives a list that, once the block ends, names the generators outside torch that it drew from, or the clock.
 
     Python's are watched by this thread's calls and not by their state, since other threads draw from them too.
     Draws during an import do not count: they would make the answer depend on what the process has done before.
@@ -97,9 +100,9 @@ def watching_draws() -> Iterator[list[str]]:
     drawn: list[str] = []
 
     def watch(frame: FrameType, event: str, function: object) -> None:
-        is_draw = event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random)
-        if is_draw and not any(each.f_code.co_name == "_find_and_load" for each, _ in traceback.walk_stack(frame)):
-            drawn[:] = ["Python's random generator"]
+        source = _source_of_draws(function, frame) if event == "c_call" else None
+        if source and not any(each.f_code.co_name == "_find_and_load" for each, _ in traceback.walk_stack(frame)):
+            drawn[:] = [source]
 
     def numpys_state() -> bytes:
         return pickle.dumps(np.random.get_state())  # noqa: NPY002
@@ -113,3 +116,19 @@ def watching_draws() -> Iterator[list[str]]:
         getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
     if numpys_state() != before:
         drawn.append("NumPy's random generator")
+
+
+def _source_of_draws(function: object, caller: FrameType) -> str | None:
+    """The name of what a built-in function reads, if that gives another value at each call."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, random.Random):
+        return "Python's random generator"
+    if function is os.urandom:
+        return "the system's random generator"
+    # Libraries read the clock for their logs.
+    is_clock = owner is time or owner is datetime.datetime
+    return "the clock" if is_clock and not _is_librarys(caller.f_code.co_filename) else None
+
+
+def _is_librarys(file: str) -> bool:
+    return file.endswith(".py") and not is_users_file(file)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fedloom.core.errors import InputError
 from fedloom.core.large_arrays import hand_back_freed_memory, is_large
 from fedloom.core.numeric import Array
-from fedloom.training.scratch import FixedState
+from fedloom.training.python_state.fixed import FixedState
 
 _CACHE_LINE = 64
 
@@ -78,7 +78,7 @@ class WeightLayout:
             name: each.to("cpu", copy=True) for name, each in buffers.items() if not survives_float64(each)
         }
         size = sum(each.nbytes for name, each in buffers.items() if name not in local)
-        fixed = FixedState(module, every.keys() - buffers.keys())
+        fixed = FixedState(module, tuple(buffers))
         return cls(
             _slots(weights), _slots(buffers), is_counter, size, frozen_buffers, local, fixed, buffers_beyond_float64
         )
@@ -135,7 +135,7 @@ class WeightLayout:
             if (first := self.buffers_beyond_float64.get(slot.name)) is not None:
                 tensor = torch.where(tensor == first.real.double(), first, tensor.to(first.dtype))
             buffer.copy_(tensor)
-        self.fixed.restore(module)
+        self.fixed.restore()
 
     def free_weights(self, module: nn.Module) -> None:
         """Free the memory of a large model's weights and gradients on a CPU. They are zero until the next `write`."""

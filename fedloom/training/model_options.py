@@ -19,7 +19,7 @@ class ModelOptions(Options):
         description="Parameters and buffers that stay with each client, by name or submodule; * matches anything.",
     )
     head: list[str] = Field(
-        [], description="The head, for methods that treat it apart. Default: the last module that has parameters."
+        [], description="The head, for methods that treat it apart. Default: the layer that computes the output."
     )
     frozen: list[str] = Field(
         [],

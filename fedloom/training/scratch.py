@@ -1,83 +1,38 @@
-"""Reusing one module for task after task, without one task's traces reaching the next."""
+"""Batches of one row, which BatchNorm refuses and from whose outputs `squeeze()` removes the axis of rows."""
 
 import contextlib
-import copy
-from collections import deque
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+from fedloom.training.objectives import main_output
 
-
-class FixedState:
-    """What a module holds beside its flat vectors, as built: plain attributes, and buffers that do not travel."""
-
-    def __init__(self, module: nn.Module, buffers: Collection[str]) -> None:
-        self._buffers = {name: module.get_buffer(name).clone() for name in buffers}
-        self._attributes = [
-            {name: (value, _contents(value)) for name, value in vars(part).items() if name not in _TORCHS_OWN}
-            for part in module.modules()
-        ]
-
-    def restore(self, module: nn.Module) -> None:
-        for name, initial in self._buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, initial.clone())
-        for part, saved in zip(module.modules(), self._attributes, strict=True):
-            own = vars(part)
-            for name in own.keys() - saved.keys() - _TORCHS_OWN:
-                del own[name]
-            for name, (value, contents) in saved.items():
-                own[name] = value
-                if contents is not None:
-                    _refill(value, contents)
-
-    def counts_calls(self, module: nn.Module) -> bool:
-        """Whether a plain number among the module's attributes has changed."""
-        return any(
-            isinstance(value, int | float) and vars(part).get(name) is not value
-            for part, saved in zip(module.modules(), self._attributes, strict=True)
-            for name, (value, _) in saved.items()
-        )
-
-
-def _contents(value: object) -> Any:
-    """A copy of what a container holds. It is refilled in place, since a hook or another layer may hold it too."""
-    if isinstance(value, Tensor):
-        return None if value.requires_grad else value.clone()
-    is_array = isinstance(value, np.ndarray) and value.flags.writeable
-    return copy.copy(value) if is_array or isinstance(value, list | dict | set | deque) else None
-
-
-def _refill(value: Any, contents: Any) -> None:
-    if isinstance(value, Tensor):
-        if value.layout == torch.strided and not torch.equal(value, contents):
-            value.detach_().resize_(contents.shape).copy_(contents)
-    elif isinstance(value, np.ndarray):
-        value[...] = contents
-    else:
-        value.clear()
-        (value.extend if isinstance(value, list | deque) else value.update)(contents)
+SHAPE_ERRORS = (RuntimeError, ValueError, IndexError)
+"""What torch raises for a tensor that has another shape than was meant."""
 
 
 def allowing_one_row(module: nn.Module, rows: int = 1) -> contextlib.ExitStack:
-    """Let BatchNorm take a batch with one value a channel, which has no variance and which torch refuses.
+    """Let the module take a batch of one row, and return outputs with an axis of rows, as for any other batch.
 
-    It then uses its running statistics. If it keeps none, it normalizes the value against itself.
+    BatchNorm uses its running statistics for one value a channel, which has no variance. If it keeps none, it
+    normalizes the value against itself.
     This lasts until the returned stack is closed, and costs nothing for a batch of more `rows`.
     """
+    hooks = contextlib.ExitStack()
+    if rows != 1:
+        return hooks
     modes: dict[nn.Module, bool] = {}
 
     def before(norm: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
         (x,) = inputs
         if x.numel() > x.shape[1]:
             return None
-        modes[norm], norm.training = norm.training, False
+        modes[norm] = norm.training
+        norm.training = False
         return torch.cat([x, x]) if norm.running_mean is None else None
 
     def after(norm: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -86,9 +41,35 @@ def allowing_one_row(module: nn.Module, rows: int = 1) -> contextlib.ExitStack:
         norm.training = modes.pop(norm)
         return output[:1]
 
-    hooks = contextlib.ExitStack()
-    for norm in module.modules() if rows == 1 else ():
+    for norm in module.modules():
         if isinstance(norm, _BatchNorm):
             hooks.enter_context(norm.register_forward_pre_hook(before))
             hooks.enter_context(norm.register_forward_hook(after))
+    hooks.enter_context(module.register_forward_hook(_with_axis_of_rows, with_kwargs=True))
     return hooks
+
+
+def outputs_of_one_row(module: nn.Module, inputs: Tensor | Mapping[str, Tensor]) -> Any:
+    """A module's outputs for a batch of one row. In evaluation mode, one that fails on that gets the row twice."""
+
+    def call(batch: Tensor | Mapping[str, Tensor]) -> Any:
+        return module(batch) if isinstance(batch, Tensor) else module(**batch)
+
+    try:
+        with allowing_one_row(module):
+            return call(inputs)
+    except SHAPE_ERRORS:
+        if module.training:
+            raise
+    outputs = call(tree_map_only(Tensor, lambda each: torch.cat([each, each]), inputs))
+    return tree_map_only(Tensor, lambda each: each[:1] if each.shape[:1] == (2,) else each, outputs)
+
+
+def _with_axis_of_rows(module: nn.Module, arguments: Any, named: Any, outputs: Any) -> Any:
+    main = main_output(outputs)
+    if not isinstance(main, Tensor) or main.shape[:1] == (1,):
+        return None
+    batch = next((each for each in tree_leaves((arguments, named)) if isinstance(each, Tensor)), None)
+    if batch is None or batch.shape[:1] != (1,):
+        return None
+    return tree_map_only(Tensor, lambda each: each[None] if each is main else each, outputs)

@@ -13,6 +13,7 @@ from fedloom.core.messages import ClientResult, ClientTask
 from fedloom.training.batches import BatchBlock, DeviceRows, blocks, count_steps
 from fedloom.training.isolation import generator_state, seed_globals, widest_float
 from fedloom.training.optimizers import StackedOptimizer, stacked_optimizer
+from fedloom.training.plain import PlainTrainer
 from fedloom.training.setup import TrainingSetup
 
 _ROWS_PER_BLOCK = 128
@@ -40,7 +41,9 @@ class StackedTrainer(ABC):
 
     def __init__(self, setup: TrainingSetup, activations: int, frozen: int = 0) -> None:
         """The model computes so many `activations` for a row, and has so many `frozen` weights."""
-        self.setup, self.rows = setup, DeviceRows(setup.device)
+        self.setup = setup
+        self.rows = DeviceRows(setup.device)
+        self.plain = PlainTrainer(setup)
         self.numbers_per_row = max(activations, math.prod(setup.spec.input_shape))
         # On a CPU a cohort's weights and activations should stay in cache. A GPU wants all the work it can get.
         weights, numbers, most = (2**20, 3 * 2**20, 64) if setup.trains_on_cpu else (2**27, 2**28, 1024)
@@ -54,10 +57,14 @@ class StackedTrainer(ABC):
         """Train on the block, and return each of its clients' loss, summed over rows."""
 
     def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
+        fixed = self.setup.layout.fixed
+        fixed.restore()
         results: dict[ClientTask, ClientResult] = {}
         for group in self._groups(tasks):
             group.sort(key=lambda task: -count_steps(self.setup, task))
             results |= dict(zip(group, self._train_together(group), strict=True))
+        if fixed.first_change():  # Code may keep state only for batches of a size that no dry run had.
+            return self.plain.train(tasks)
         return [results[task] for task in tasks]
 
     def _groups(self, tasks: Sequence[ClientTask]) -> Iterator[list[ClientTask]]:

@@ -12,7 +12,8 @@ from fedloom.core.messages import ClientResult, ClientTask
 from fedloom.core.randomness import stream
 from fedloom.training.batches import BatchBlock, count_steps
 from fedloom.training.isolation import isolated, watching_draws
-from fedloom.training.plain import PlainTrainer
+from fedloom.training.python_state.fixed import READS_THE_MODEL, KeptState, keeps_state
+from fedloom.training.scratch import allowing_one_row
 from fedloom.training.setup import TrainingSetup
 from fedloom.training.stacked import StackedState, StackedTrainer
 
@@ -26,10 +27,6 @@ class VmapTrainer(StackedTrainer):
 
     name = "vmap"
 
-    def __init__(self, setup: TrainingSetup, activations: int) -> None:
-        super().__init__(setup, activations)
-        self.plain = PlainTrainer(setup)
-
     def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
         options, sizes = self.setup.options, [len(task.y) for task in tasks]
         short_batches = len({size for size in sizes if size % options.batch(sizes[0])})
@@ -37,7 +34,6 @@ class VmapTrainer(StackedTrainer):
         calls = max(steps) + max(steps) // options.steps_per_epoch(sizes[0]) * short_batches
         if calls * _PLAIN_STEPS_PER_CALL > sum(steps):
             return self.plain.train(tasks)
-        self.setup.layout.fixed.restore(self.setup.module)
         return super().train(tasks)
 
     def take_steps(self, block: BatchBlock, state: StackedState) -> Tensor:
@@ -83,7 +79,8 @@ def _call_with(module: nn.Module, parameters: dict[str, Tensor], x: Tensor) -> A
         for place, each in part.named_parameters(prefix, recurse=False, remove_duplicate=False)
         if each.requires_grad
     }
-    return torch.func.functional_call(module, in_each_place, (x,), tie_weights=False)
+    with allowing_one_row(module, len(x)):
+        return torch.func.functional_call(module, in_each_place, (x,), tie_weights=False)
 
 
 class NotVectorizable(Exception):
@@ -94,7 +91,9 @@ def dry_run(setup: TrainingSetup) -> int:
     """Raise NotVectorizable unless vmap trains the model rightly. Returns how many activations one row keeps."""
     if any(getattr(part, "padding_idx", None) is not None for part in setup.module.modules()):
         raise NotVectorizable("vmap would train an embedding's padding row")
-    with isolated(setup.device), torch.enable_grad(), warnings.catch_warnings():
+    if setup.own_loss is not None and setup.layout.fixed.is_reached_by(setup.own_loss):
+        raise NotVectorizable(READS_THE_MODEL)
+    with isolated(setup.device), setup.layout.fixed, torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # vmap loops over an operation that it has no rule for, and says so at every step.
         warnings.filterwarnings("error", "There is a performance drop")
@@ -102,21 +101,23 @@ def dry_run(setup: TrainingSetup) -> int:
             return _compare(setup)
         except NotVectorizable:
             raise
+        except KeptState as error:
+            raise NotVectorizable(keeps_state(str(error))) from error
         except (Exception, SystemExit) as error:
             cause = str(error).partition("\n")[0].partition(". Please")[0]
             raise NotVectorizable(f"vmap cannot run the model or the loss: {cause}") from error
-        finally:
-            setup.layout.fixed.restore(setup.module)
 
 
 def _compare(setup: TrainingSetup) -> int:
-    module, (weights, x, y) = setup.train_mode(), _made_up(setup)
+    module = setup.train_mode()
+    weights, x, y = _made_up(setup)
     with watching_draws() as drawn:
         _, found = gradients(setup, weights, x, y)
-    if setup.layout.fixed.counts_calls(module):
-        raise NotVectorizable("the model changes its own attributes")
+    if changed := setup.layout.fixed.first_change():
+        raise NotVectorizable(keeps_state(changed, "the model or the loss"))
     if drawn:
         raise NotVectorizable("the model or the loss draws random numbers")
+    setup.layout.fixed.spoil_left_tensors()
     kept = []
 
     def count(tensor: Tensor) -> Tensor:

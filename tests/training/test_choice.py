@@ -120,8 +120,8 @@ def applying(function):
         (applying(lambda x: x if random.random() < 0.99 else -x), "plain", "Python's random generator"),
         (applying(lambda x: x if np.random.rand() < 0.99 else -x), "plain", "NumPy's random generator"),  # noqa: NPY002
         (applying(lambda x: x * x.histc().sum().detach()), "plain", "uses histc"),
-        (lambda: between(Counting()), "plain", "changes its own attributes"),
-        (lambda: between(Remembering()), "plain", "uses detach"),
+        (lambda: between(Counting()), "plain", "the model keeps state in 1.calls"),
+        (lambda: between(Remembering()), "plain", "the model keeps state in 1.last"),
         (lambda: between(nn.BatchNorm1d(5, momentum=None)), "plain", "the model's BatchNorm1d uses float"),
         (lambda: changed(lambda m: m.register_parameter("idle", nn.Parameter(torch.ones(1)))), "plain", "on idle"),
         (lambda: changed(lambda m: m[0].register_forward_hook(lambda *_: None)), "plain", "hooks"),

@@ -1,7 +1,6 @@
 """A module that plain PyTorch trains either trains here to the same result, or is refused before training."""
 
 import copy
-import logging
 
 import numpy as np
 import pytest
@@ -287,16 +286,13 @@ def left_in_eval():
     return module
 
 
-def test_model_frozen_holds_a_layers_statistics_and_an_overridden_mode_is_noted(caplog):
-    with caplog.at_level(logging.WARNING):
-        assert simulate(left_in_eval).weights["1.running_mean"].any()
-    assert "left 1 in evaluation mode" in caplog.text
-    caplog.clear()
+def test_model_frozen_holds_a_layers_statistics_and_a_mode_that_training_would_undo_is_refused():
+    with pytest.raises(InputError, match="left 1 in evaluation mode"):
+        simulate(left_in_eval)
     for privacy in {}, PRIVATE:
         weights = simulate(left_in_eval, {"model.frozen": ["1"]} | privacy).weights
         assert not weights["1.running_mean"].any()
         assert (weights["1.weight"] == 1).all()
-    assert "evaluation mode" not in caplog.text
     with pytest.raises(InputError, match=r"model\.frozen: .* matches 'head'"):
         simulate(left_in_eval, {"model.frozen": ["head"]})
 

@@ -1,7 +1,8 @@
 """Finding a module's graph, by running it once and recording each call that it makes to torch.
 
 Only calls whose form for a cohort is known are taken. That excludes every way of reading a tensor's values, so the
-same calls would be made for any other rows and weights. They may still depend on how many rows there are.
+same calls would be made for any other rows and weights. They may still depend on how many rows there are. The pass
+must also leave Python's state as it found it, or the next one might differ.
 """
 
 import inspect
@@ -21,6 +22,7 @@ from fedloom.training.cohort import kernels
 from fedloom.training.cohort.graph import INPUT, Graph, Node, Value
 from fedloom.training.cohort.operations import MIXES_ROWS, Operation, Unsupported, operation_for
 from fedloom.training.isolation import watching_draws
+from fedloom.training.python_state.fixed import KeptState, keeps_state
 from fedloom.training.setup import TrainingSetup
 
 _SHAPE_READERS = {
@@ -38,6 +40,8 @@ def trace(setup: TrainingSetup, rows: int) -> Graph:
     try:
         with torch.enable_grad(), watching_draws() as drawn, tracer:
             outputs, structure = tree_flatten(module(x))
+    except KeptState as error:
+        raise Unsupported(keeps_state(str(error))) from error
     except (Exception, SystemExit) as error:
         raise Unsupported(tracer.refusal or f"the model fails on {rows} made-up rows: {error}") from error
     finally:
@@ -47,8 +51,10 @@ def trace(setup: TrainingSetup, rows: int) -> Graph:
         raise Unsupported(tracer.refusal)
     if drawn:
         raise Unsupported(f"the model draws from {drawn[0]}")
-    if setup.layout.fixed.counts_calls(module) or any(module.get_buffer(n) is not b for n, b in tracer.buffers.items()):
-        raise Unsupported("the model changes its own attributes")
+    replaced = (name for name, each in tracer.buffers.items() if module.get_buffer(name) is not each)
+    if changed := setup.layout.fixed.first_change() or next(replaced, None):
+        raise Unsupported(keeps_state(changed))
+    setup.layout.fixed.spoil_left_tensors()
     values = [tracer.values.get(id(each)) for each in outputs]
     numbers = tuple(value for value in values if isinstance(value, int))
     if len(numbers) < len(values):

@@ -19,7 +19,7 @@ from fedloom.training.cohort.passes import Passes
 from fedloom.training.cohort.tracing import trace
 from fedloom.training.isolation import isolated
 from fedloom.training.optimizers import StackedOptimizer, StackedSgd
-from fedloom.training.plain import PlainTrainer
+from fedloom.training.python_state.fixed import READS_THE_MODEL, keeps_state
 from fedloom.training.setup import TrainingSetup
 from fedloom.training.stacked import StackedState, StackedTrainer
 
@@ -32,11 +32,8 @@ def graph_of(setup: TrainingSetup) -> Graph:
     """The model's graph. Raises Unsupported if it has none, or if a second batch of another size has another."""
     if setup.layout.buffers_beyond_float64:
         raise Unsupported(f"float64 cannot hold the buffer {next(iter(setup.layout.buffers_beyond_float64))}")
-    with isolated(setup.device):
-        try:
-            first, second = (trace(setup, rows) for rows in _TRACED_ROWS)
-        finally:
-            setup.layout.fixed.restore(setup.module)
+    with isolated(setup.device), setup.layout.fixed:
+        first, second = (trace(setup, rows) for rows in _TRACED_ROWS)
     if first != second:
         differing = (new.line for old, new in zip(first.nodes, second.nodes, strict=False) if old != new)
         raise Unsupported(f"{next(differing, 'the model')} computes something else for each batch")
@@ -50,15 +47,18 @@ class CohortTrainer(StackedTrainer):
 
     def __init__(self, setup: TrainingSetup) -> None:
         """Raises Unsupported for a model or a loss that it cannot train as the plain loop does."""
+        if setup.own_loss is not None and setup.layout.fixed.is_reached_by(setup.own_loss):
+            raise Unsupported(READS_THE_MODEL)
         self.graph = graph = graph_of(setup)
-        with isolated(setup.device):
+        with isolated(setup.device), setup.layout.fixed:
             self.loss = loss_for(setup, graph, _TRACED_ROWS[0])
+            if changed := setup.layout.fixed.first_change():
+                raise Unsupported(keeps_state(changed, "the loss"))
         computed = [node for node in graph.nodes if node.kernel is not kernels.reshape]
         frozen = sum(each.numel() for name, each in graph.constants.items() if graph.uses[name])
         super().__init__(setup, sum(math.prod(node.shape) for node in computed), frozen)
         self.draws = any(node.kernel is kernels.dropout for node in graph.nodes)
         self._uses_autograd = any(node.kernel in kernels.USES_AUTOGRAD for node in graph.nodes)
-        self.plain = PlainTrainer(setup)
         self._holds_for = dict.fromkeys(_TRACED_ROWS, True)
         self._prepared = {INPUT, *(node.output for node in graph.preparation)}
         self._nodes = [node for node in graph.nodes if node.output not in self._prepared]
@@ -81,10 +81,10 @@ class CohortTrainer(StackedTrainer):
         """Whether a batch of so many rows has the same graph. BatchNorm, for one, does otherwise on a single row."""
         if rows not in self._holds_for:
             try:
-                self._holds_for[rows] = trace(self.setup, rows) == self.graph
+                with self.setup.layout.fixed:
+                    self._holds_for[rows] = trace(self.setup, rows) == self.graph
             except Unsupported:
                 self._holds_for[rows] = False
-            self.setup.layout.fixed.restore(self.setup.module)
         return self._holds_for[rows]
 
     def take_steps(self, block: BatchBlock, state: StackedState) -> Tensor:

@@ -69,8 +69,9 @@ class Pretrained(nn.Module):
             return self.forward(**input_ids)
         if self.head == "ImageClassification":
             return self._logits(pixel_values=self._processed(input_ids))
-        # Whoever has hooked a layer, as a method that reads features does, expects the whole batch there.
-        is_watched = any(part._forward_pre_hooks or part._forward_hooks for part in self.modules())
+        # Whoever has hooked a layer, or watches torch's calls for the features, expects the whole batch there.
+        is_hooked = any(part._forward_pre_hooks or part._forward_hooks for part in self.network.modules())
+        is_watched = is_hooked or torch.overrides.has_torch_function((input_ids,))
         if attention_mask is None or is_watched or input_ids.device.type != "cpu":
             return self._of_ids(input_ids, attention_mask)
         return in_groups(self._of_ids, input_ids, attention_mask)

@@ -1,0 +1,138 @@
+"""Reusing one module and one loss for task after task, without one task's traces reaching the next."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedloom.training.python_state.places import LayerAttributes, Names, Position
+from fedloom.training.python_state.reach import Reach
+
+READS_THE_MODEL = "the loss reads the model itself"
+
+
+class FixedState:
+    """All that a module's code can change beside the flat vectors, as it was when the module was built.
+
+    As a context, it leaves that as it found it. Classes and globals may outlive the run, in a worker as well.
+    """
+
+    def __init__(self, module: nn.Module, travelling: Collection[str]) -> None:
+        """`travelling` names the module's buffers that are in the flat vectors."""
+        self._module = module
+        self._travelling = travelling
+        self._included: dict[str, object] = {}
+        self._reach = self._find()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __enter__(self) -> None:
+        self.restore()
+
+    def __exit__(self, *error: object) -> None:
+        self.restore()
+        for generator in self._reach.generators:
+            generator.restore()
+
+    def include(self, name: str, function: object) -> None:
+        """Look after the state of another of the user's functions too, such as the loss."""
+        self._included[name] = function
+        self._reach.add(name, function)
+
+    def restore(self, _: object = None) -> None:
+        """Undo every change, but let the random generators go on."""
+        for place in self._reach.places:
+            if isinstance(place, Position):
+                place.restore()  # First, since this tells the other places what they are to hold.
+        for place in self._reach.places:
+            place.restore()
+        for generator in self._reach.generators:
+            generator.mark()
+
+    def seed(self, random: np.random.Generator) -> None:
+        """Seed the code's own random generators. Those that began alike stay alike."""
+        seeds: dict[bytes, int] = {}
+        for generator in self._reach.generators:
+            if generator.first not in seeds:
+                seeds[generator.first] = int(random.integers(2**63))
+            generator.seed(seeds[generator.first])
+
+    def first_change(self) -> str | None:
+        """The name of something that has changed since `restore`. A tensor left on a layer does not count."""
+        for place in (*self._reach.places, *self._reach.generators):
+            if isinstance(place, Names):
+                if changed := [key for key in place.changed() if not _is_left_tensor(place, key)]:
+                    return place.name + changed[0]
+            elif place.has_changed():
+                return place.name
+        return None
+
+    def spoil_left_tensors(self) -> None:
+        """Make each tensor that a pass left on a layer raise KeptState, if the next pass reads it."""
+        for place in self._reach.places:
+            if isinstance(place, LayerAttributes):
+                for key in place.changed():
+                    if _is_left_tensor(place, key):
+                        place.owner[key] = _spoiled(place.name + key)
+
+    def is_reached_by(self, function: object) -> bool:
+        """Whether a function can get at the module or at its tensors, other than by its arguments."""
+        own = (*self._module.modules(), *self._module.parameters(), *self._module.buffers())
+        reach = Reach(self._module, [each for each in own if isinstance(each, Tensor)])
+        reach.add("", function)
+        return any(id(each) in reach.seen for each in own)
+
+    def first_late_generator(self) -> str | None:
+        """The name of a random generator that was made since `restore`, and that `seed` would therefore miss."""
+        known = {id(each.generator) for each in self._reach.generators}
+        return next((each.name for each in self._find().generators if id(each.generator) not in known), None)
+
+    def first_lasting_change(self) -> str | None:
+        """Restore, and return the name of an iterator that this could not wind back."""
+        used = {id(each.iterator): each for each in self._reach.places if isinstance(each, Position)}
+        used = {key: each for key, each in used.items() if each.has_changed()}
+        self.restore()
+        still_reached = self._find().seen if used else {}
+        return next((each.name for key, each in used.items() if key in still_reached), None)
+
+    def _find(self) -> Reach:
+        buffers = map(self._module.get_buffer, self._travelling)
+        reach = Reach(self._module, [*self._module.parameters(), *buffers])
+        for name, value in {"": self._module, **self._included}.items():
+            reach.add(name, value)
+        return reach
+
+
+@contextlib.contextmanager
+def leaving_no_trace(function: object) -> Iterator[None]:
+    """Undo whatever the block's calls of one of the user's functions change in its state."""
+    state = FixedState(nn.Module(), ())
+    state.include("the function", function)
+    with state:
+        yield
+
+
+class KeptState(Exception):
+    """A forward pass has read what an earlier one left behind. The message is its name."""
+
+
+def keeps_state(name: str, who: str = "the model") -> str:
+    """The reason for which code that changes this cannot be run for several clients at once."""
+    return f"{who} keeps state in {name}"
+
+
+def _is_left_tensor(place: Names, key: str) -> bool:
+    return isinstance(place, LayerAttributes) and isinstance(place.owner.get(key), Tensor)
+
+
+def _spoiled(name: str) -> Tensor:
+    class Spoiled(Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments: Any, **named: Any) -> NoReturn:
+            raise KeptState(name)
+
+    return torch.empty(0).as_subclass(Spoiled)
