@@ -33,7 +33,9 @@ class Lease:
     """A lock on a folder of the store, which is held within `with`, and renewed from a thread."""
 
     def __init__(self, folder: Store, what: str, heartbeat_s: float = 5.0) -> None:
-        self._folder, self._what, self._heartbeat_s = folder / "lease", what, heartbeat_s
+        self._folder = folder / "lease"
+        self._what = what
+        self._heartbeat_s = heartbeat_s
         self._released = threading.Event()
         self._token = uuid.uuid4().hex
 
@@ -67,7 +69,7 @@ class Lease:
     def _holder_of(self, number: int) -> str | None:
         if not number or (entry := self._read(number))["beat"] is None:
             return None
-        is_alive = _is_running(entry) if entry["machine"] == _machine() else self._has_heartbeat(number, entry["beat"])
+        is_alive = _is_running(entry) if entry["machine"] == machine() else self._has_heartbeat(number, entry["beat"])
         return f"process {entry['pid']} on {entry['host']}" if is_alive else None
 
     def _read(self, number: int) -> Any:
@@ -93,7 +95,7 @@ class Lease:
     def _entry(self, beat: int | None) -> bytes:
         """The content of the lease's file. A beat of None means that it was released."""
         me = psutil.Process()
-        process = {"host": socket.gethostname(), "machine": _machine(), "pid": me.pid, "born": me.create_time()}
+        process = {"host": socket.gethostname(), "machine": machine(), "pid": me.pid, "born": me.create_time()}
         return json.dumps({**process, "token": self._token, "beat": beat}).encode()
 
 
@@ -101,7 +103,7 @@ def _name(number: int) -> str:
     return f"{number:09}"
 
 
-def _machine() -> str:
+def machine() -> str:
     """A name for the space in which process ids are unique. Containers and cloned machines may share a host name."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):

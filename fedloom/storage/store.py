@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 import fsspec
 
-from fedloom.core.environment import bypass_proxy_for_loopback, home, switch_telemetry_off
+from fedloom.core.environment import bypass_proxy_for_loopback, home, make_folder, switch_telemetry_off
 from fedloom.core.errors import InputError, explain_full_disk
 from fedloom.core.retry import retry
 from fedloom.storage.failures import NotImplementedByServer, bucket_of, explain_local, explain_s3, is_outage
@@ -157,7 +157,7 @@ class Store:
 @contextmanager
 def temporary_path(folder: Path) -> Iterator[Path]:
     """A hidden path in `folder` to write a file to. The file is removed at the end, unless it has been renamed."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     path = folder / f".{uuid.uuid4().hex}"
     try:
         yield path

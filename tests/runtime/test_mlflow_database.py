@@ -1,7 +1,6 @@
 """The home's MLflow database, after all that can happen to a home."""
 
 import contextlib
-import re
 import shutil
 import sqlite3
 import sys
@@ -105,13 +104,37 @@ def test_a_shared_sqlite_file_gets_its_artifacts_beside_it(home, made_database, 
     assert artifact_folder(uri, run_with_a_file(uri)).is_relative_to(tmp_path / "artifacts")
 
 
-def test_a_database_server_asks_for_a_shared_place_for_artifacts(mlflow, monkeypatch, tmp_path, caplog, fedloom_home):
+@pytest.fixture
+def shared(mlflow, monkeypatch):
+    """The address of a database server, behind which the session's database stands."""
     monkeypatch.setattr("fedloom.runtime.mlflow.client.open_tracking", lambda uri: mlflow)
-    uri = "postgresql://me:hunter2@127.0.0.1/mlflow"
-    assert mlflow.get_experiment(experiment_id(uri, "local")).artifact_location == str(fedloom_home / "artifacts")
-    assert re.search(r"postgresql://127.0.0.1/mlflow .* Set MLFLOW_DEFAULT_ARTIFACT_ROOT", caplog.text)
-    monkeypatch.setenv("MLFLOW_DEFAULT_ARTIFACT_ROOT", str(tmp_path))
-    assert mlflow.get_experiment(experiment_id(uri, "shared")).artifact_location == str(tmp_path)
+    return "postgresql://me:hunter2@127.0.0.1/mlflow"
+
+
+def test_a_database_server_needs_a_shared_place_for_artifacts(mlflow, shared, monkeypatch, tmp_path):
+    with pytest.raises(InputError, match=r"postgresql://127.0.0.1/mlflow .* Set MLFLOW_DEFAULT_ARTIFACT_ROOT"):
+        experiment_id(shared, "shared")
+    assert mlflow.get_experiment_by_name("shared") is None
+    monkeypatch.setenv("MLFLOW_DEFAULT_ARTIFACT_ROOT", str(tmp_path / "new"))
+    assert mlflow.get_experiment(experiment_id(shared, "shared")).artifact_location == str(tmp_path / "new")
+    monkeypatch.delenv("MLFLOW_DEFAULT_ARTIFACT_ROOT")
+    assert experiment_id(shared, "shared")
+
+
+def test_a_shared_experiment_adds_to_this_home_only_if_told_to(mlflow, shared, monkeypatch, fedloom_home):
+    made = mlflow.create_experiment("in this home", str(fedloom_home / "artifacts"))
+    with pytest.raises(InputError, match="in this machine's home"):
+        experiment_id(shared, "in this home")
+    monkeypatch.setenv("MLFLOW_DEFAULT_ARTIFACT_ROOT", str(fedloom_home / "artifacts"))
+    assert experiment_id(shared, "in this home") == made
+
+
+@pytest.mark.parametrize("uri", ["postgresql://127.0.0.1/mlflow", "http://127.0.0.1:1"])
+def test_artifacts_in_a_folder_of_another_machine_are_refused(mlflow, shared, tmp_path, uri):
+    name = f"elsewhere, by {uri[:4]}"
+    mlflow.create_experiment(name, (tmp_path / "theirs/artifacts/7").as_uri())
+    with pytest.raises(InputError, match="theirs/artifacts/7, which this machine lacks"):
+        experiment_id(uri, name)
 
 
 def test_artifacts_on_s3_name_the_package_that_they_need(mlflow, monkeypatch):

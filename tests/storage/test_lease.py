@@ -58,7 +58,7 @@ def test_one_of_many_racers_gets_it(folder):
 
 
 def test_another_machine_keeps_it_while_it_sends_heartbeats(folder, monkeypatch):
-    monkeypatch.setattr(lease, "_machine", lambda: threading.current_thread().name)
+    monkeypatch.setattr(lease, "machine", lambda: threading.current_thread().name)
     with Lease(folder, "It", heartbeat_s=0.05), ThreadPoolExecutor(1) as elsewhere:
         assert elsewhere.submit(Lease(folder, "It", heartbeat_s=1).holder).result()
 

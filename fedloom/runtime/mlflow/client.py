@@ -26,11 +26,12 @@ from fedloom.core.environment import home, writable_home
 from fedloom.core.errors import InputError, RunError, explain_full_disk
 from fedloom.core.retry import retry
 from fedloom.runtime.addresses import home_database, without_login
-from fedloom.runtime.mlflow.database import prepare_database
+from fedloom.runtime.mlflow.artifact_root import artifact_root, require_reachable
+from fedloom.runtime.mlflow.database import prepare_database, turn_if_sqlite
+from fedloom.runtime.mlflow.login import use_key_of_up
 from fedloom.runtime.mlflow.outages import is_outage, is_refusal
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -44,6 +45,8 @@ def open_tracking(uri: str) -> MlflowClient:
         os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(login.username)
         os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(login.password or "")
         uri = without_login(uri)
+    if uri.startswith("http"):
+        use_key_of_up(uri)
     for name in ("mlflow", "alembic", "urllib3"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -64,13 +67,15 @@ def _open_sqlite(uri: str) -> None:
 
     with contextlib.ExitStack() as stack:
         # A home that is read-only can still be read.
-        if os.access(home(), os.W_OK) or not home().exists():
+        can_write = os.access(home(), os.W_OK) or not home().exists()
+        if can_write:
             # Two processes that create one database race in its migrations.
             stack.enter_context(FileLock(writable_home() / "mlflow.lock"))
-            if uri == home_database():
-                prepare_database(Path(_place(uri)))
+        stack.enter_context(turn_if_sqlite(uri))
+        if can_write and uri == home_database():
+            prepare_database(Path(_place(uri)))
         # Left to MLflow, the default experiment's artifacts would go to the working folder.
-        SqlAlchemyStore(uri, _artifact_root(uri))
+        SqlAlchemyStore(uri, artifact_root(uri))
 
 
 def _place(uri: str) -> str:
@@ -78,30 +83,14 @@ def _place(uri: str) -> str:
     return without_login(uri).removeprefix("sqlite:///")
 
 
-def _artifact_root(uri: str) -> str | None:
-    """Where a new experiment's artifacts go: a place that all who use the database can reach. A server has its own."""
-    if uri.startswith("sqlite:"):
-        return str(Path(_place(uri)).absolute().with_name("artifacts"))
-    if not uri.startswith(("postgresql", "mysql", "mssql")):
-        return None
-    if not (root := os.environ.get("MLFLOW_DEFAULT_ARTIFACT_ROOT")):
-        root = str(home() / "artifacts")
-        log.warning(
-            "MLflow at %s is a database without a server, so artifacts go to %s, which other machines may not see. "
-            "Set MLFLOW_DEFAULT_ARTIFACT_ROOT to a folder or an s3:// address that they can all reach.",
-            _place(uri),
-            root,
-        )
-    return root
-
-
 def call_mlflow(uri: str, call: Callable[[MlflowClient], T]) -> T:
     """Return `call(client)`, waiting out an outage. The call may be repeated, so a repeat must do no harm."""
     server = f"MLflow at {without_login(uri)}"
 
     def attempt() -> T:
-        with explain_full_disk(_place(uri)):
-            return call(open_tracking(uri))
+        client = open_tracking(uri)
+        with explain_full_disk(_place(uri)), turn_if_sqlite(uri):
+            return call(client)
 
     try:
         return retry(attempt, server, is_outage)
@@ -125,7 +114,7 @@ def experiment_id(uri: str, name: str) -> str:
         if found := client.get_experiment_by_name(name):
             return found
         try:
-            client.create_experiment(name, _artifact_root(uri))
+            client.create_experiment(name, artifact_root(uri))
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
@@ -141,6 +130,7 @@ def experiment_id(uri: str, name: str) -> str:
         finally:
             _set_deleted(uri, old, True)
         experiment = call_mlflow(uri, find_or_create)
+    require_reachable(uri, name, experiment.artifact_location)
     return str(experiment.experiment_id)
 
 

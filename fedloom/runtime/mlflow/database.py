@@ -1,25 +1,61 @@
-"""The home's MLflow database: creating it, migrating it after an upgrade, and following a home that has moved."""
+"""MLflow's SQLite database: taking turns at it, creating it, migrating it, and following a home that has moved."""
 
 import contextlib
 import logging
 import re
 import shutil
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 
 from alembic.util import CommandError
 from mlflow.db import upgrade
 from mlflow.store.db.utils import _get_latest_schema_revision
+from sqlalchemy import make_url
+from starlette.concurrency import run_in_threadpool
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fedloom.core.errors import InputError
+from fedloom.core.environment import make_folder
+from fedloom.core.errors import InputError, RunError
+from fedloom.core.retry import retry_timeout_s
+from fedloom.storage.turns import InUse, turn_at
 
 log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def turn_if_sqlite(uri: str) -> Iterator[None]:
+    """Keep other machines from a database that is a file. Turns are short, so the jobs of an array can share one."""
+    file = make_url(uri).database if uri.startswith("sqlite:") else None
+    with contextlib.ExitStack() as stack:
+        try:
+            if file:
+                stack.enter_context(turn_at(Path(file).resolve(), retry_timeout_s()))
+        except InUse as error:
+            raise RunError(
+                f"{error}, and only one machine at a time can use it. Stop that process, "
+                "or set MLFLOW_TRACKING_URI to a server, or FEDLOOM_HOME to a folder of this machine's own."
+            ) from None
+        yield
+
+
+def taking_turns(app: ASGIApp, uri: str) -> ASGIApp:
+    """MLflow's server, which has the database only while it answers a request."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.ExitStack() as stack:
+            if scope["type"] == "http":
+                await run_in_threadpool(stack.enter_context, turn_if_sqlite(uri))
+            await app(scope, receive, send)
+
+    return answer
 
 
 def prepare_database(file: Path) -> None:
     """Make the database fit this MLflow and this folder. Hold the home's lock meanwhile."""
     if (revision := _revision(file)) != _get_latest_schema_revision():
         _migrate(file, revision)
+    make_folder(file.with_name("artifacts"))
     _move_artifacts(file)
 
 
@@ -37,7 +73,8 @@ def _revision(file: Path) -> str | None:
 
 def _migrate(file: Path, revision: str | None) -> None:
     # MLflow's migrations are not atomic, so they run on a draft, which then takes the database's place.
-    draft, backup = file.with_suffix(".draft"), file.with_suffix(f".{revision or 'unfinished'}.backup")
+    draft = file.with_suffix(".draft")
+    backup = file.with_suffix(f".{revision or 'unfinished'}.backup")
     for leftover in file.parent.glob(f"{draft.name}*"):
         leftover.unlink()
     if revision:

@@ -1,0 +1,178 @@
+"""Turns at a SQLite database, for machines that share its folder.
+
+On a network disk, SQLite's locks may hold only within one machine. So whoever uses the database first puts a flag
+beside it, and then looks for those of other machines. Of two that do so at once, at least one sees the other and
+steps back. The processes of one machine share a turn, and leave the rest to SQLite.
+"""
+
+import contextlib
+import errno
+import hashlib
+import logging
+import os
+import random
+import socket
+import sqlite3
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from fedloom.core.errors import RunError
+from fedloom.storage.lease import machine
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 1.0
+_DEAD_AFTER_S = 30.0
+_ANNOUNCE_AFTER_S = 10.0
+_SHORTEST_PAUSE_S = 0.01
+_jitter = random.SystemRandom()  # The global generator is the user's.
+
+
+class InUse(RunError):
+    """Another machine has kept its turn for longer than we would wait."""
+
+
+class _Flag(NamedTuple):
+    """An empty file that says who is using a database. Its time of change is the heartbeat."""
+
+    database: str
+    host: str
+    machine: str
+    pid: str
+    token: str
+
+    @property
+    def name(self) -> str:
+        return "." + "@".join(self)
+
+
+@contextlib.contextmanager
+def turn_at(database: Path, patience_s: float, on_loss: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Keep other machines from the database, for reading too. Raises InUse if a live one outlasts our patience.
+
+    `on_loss` is called from a thread if this process was silent for so long that another took it for dead.
+    """
+    flag = _wait_for_turn(database, patience_s)
+    if flag is None:
+        yield
+        return
+    ended = threading.Event()
+    try:
+        threading.Thread(target=_send_heartbeats, args=[flag, ended, on_loss], daemon=True).start()
+        _drop_cached_pages(database)
+        yield
+    finally:
+        ended.set()
+        flag.unlink(missing_ok=True)
+        # Other machines would need half a minute to tell that these are dead.
+        for other in _flags(database):
+            if other.machine == _this_machine() and not psutil.pid_exists(int(other.pid)):
+                with contextlib.suppress(OSError):
+                    database.with_name(other.name).unlink()
+
+
+def _wait_for_turn(database: Path, patience_s: float) -> Path | None:
+    """Our flag, once it is the turn of this machine. None if nothing can be written there anyway."""
+    heartbeats: dict[_Flag, tuple[int, float]] = {}
+    # The sum of our pauses leaves out an outage of the disk, when nobody could beat.
+    waited_s = 0.0
+    has_announced = False
+    while True:
+        try:
+            flag, rivals = _try_for_turn(database)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT):
+                return None
+            raise
+        if not rivals:
+            return flag
+        holder = _living(database, rivals, heartbeats, waited_s)
+        if holder:
+            message = f"{database} is in use by process {holder.pid} on {holder.host}"
+            if waited_s >= patience_s:
+                raise InUse(message)
+            if waited_s >= _ANNOUNCE_AFTER_S and not has_announced:
+                has_announced = True
+                log.warning("%s. Waiting for it, for up to %g s.", message, patience_s)
+        pause_s = _jitter.uniform(0, min(max(waited_s, _SHORTEST_PAUSE_S), _HEARTBEAT_S))
+        time.sleep(pause_s)
+        waited_s += pause_s
+
+
+def _try_for_turn(database: Path) -> tuple[Path, list[_Flag]]:
+    """Our flag and those of other machines. Ours stays only if there are none."""
+    ours = _Flag(database.name, socket.gethostname(), _this_machine(), str(os.getpid()), uuid.uuid4().hex[:8])
+    flag = database.with_name(ours.name)
+    with contextlib.ExitStack() as stepping_back:
+        # Changing the folder also makes NFS drop its cached listing.
+        flag.touch(exist_ok=False)
+        stepping_back.callback(flag.unlink, missing_ok=True)
+        rivals = [other for other in _flags(database) if other.machine != ours.machine]
+        if not rivals:
+            stepping_back.pop_all()
+    return flag, rivals
+
+
+def _living(
+    database: Path, rivals: list[_Flag], heartbeats: dict[_Flag, tuple[int, float]], now_s: float
+) -> _Flag | None:
+    """A rival whose heart has beaten since we last looked, if any. The flags of the long silent are removed.
+
+    Watching for a change needs no agreement between the machines' clocks.
+    """
+    living = None
+    for rival in rivals:
+        file = database.with_name(rival.name)
+        try:
+            # Only opening a file makes NFS ask for its time anew.
+            with contextlib.suppress(PermissionError):
+                file.open("rb").close()
+            beat = file.stat().st_mtime_ns
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                continue
+            raise
+        last_beat, since_s = heartbeats.setdefault(rival, (beat, now_s))
+        if beat != last_beat:
+            heartbeats[rival] = beat, now_s
+            living = rival
+        elif now_s - since_s > _DEAD_AFTER_S:
+            file.unlink(missing_ok=True)
+    return living
+
+
+def _flags(database: Path) -> list[_Flag]:
+    prefix = f".{database.name}@"
+    try:
+        names = [file.name for file in database.parent.iterdir()]
+    except FileNotFoundError:
+        return []
+    fields = [name.removeprefix(prefix).split("@") for name in names if name.startswith(prefix)]
+    return [_Flag(database.name, *each) for each in fields if len(each) == len(_Flag._fields) - 1]
+
+
+def _this_machine() -> str:
+    return hashlib.sha256(machine().encode()).hexdigest()[:12]
+
+
+def _send_heartbeats(flag: Path, ended: threading.Event, on_loss: Callable[[], object]) -> None:
+    while not ended.wait(_HEARTBEAT_S):
+        try:
+            os.utime(flag)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE) and not ended.is_set():
+                on_loss()
+                return
+
+
+def _drop_cached_pages(database: Path) -> None:
+    """Open the file, which makes NFS look for what other machines wrote. Our pooled connections stay open."""
+    # By way of SQLite, since closing any other descriptor would drop this process's locks on the file.
+    with contextlib.suppress(sqlite3.Error):
+        sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True).close()
