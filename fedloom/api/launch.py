@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -36,9 +37,18 @@ class Resources:
 def ready_for_flows(resources: Resources, display: Display) -> Iterator[None]:
     """Connect to the servers, and show progress. Import a flow only inside, once Prefect has its settings."""
     show_warnings()
-    where = resources.workers, resources.device, resources.store
-    with _outside_event_loop(), explain_full_disk(), display, open_runtime(*where, display, resources.worker_log_level):
+    runtime = open_runtime(resources.workers, resources.device, resources.store, display, resources.worker_log_level)
+    with _outside_event_loop(), explain_full_disk(), display, runtime:
+        _free_earlier_runs()
         yield
+
+
+def _free_earlier_runs() -> None:
+    """Free the models of this process's earlier runs. Few objects hold much memory, so Python would be slow to."""
+    from fedloom.runtime.prefect.leftovers import forget_stopped_services
+
+    if forget_stopped_services():
+        gc.collect()
 
 
 @contextlib.contextmanager

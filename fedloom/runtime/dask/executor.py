@@ -13,13 +13,14 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from distributed import Client, Future, Scheduler, SchedulerPlugin, get_worker
 from distributed.stealing import fast_tasks
-from distributed.system import MEMORY_LIMIT
 
 from fedloom import __version__
 from fedloom.core.errors import RunError
 from fedloom.core.executor import Capacity, Handle, Host
+from fedloom.core.memory import memory_limit
 from fedloom.runtime.dask.direct_call import Connection, DirectCall, is_local
 from fedloom.runtime.dask.hosting import DaskHost, forget_old_keys, submit_pickled, submit_tracking_hosts
+from fedloom.runtime.dask.surroundings import adopt, capture
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -48,11 +49,12 @@ def _identity(value: T) -> T:
     return value
 
 
-def _call_if_version_is(version: str, call: Callable[..., T], *inputs: Any) -> T:
-    """Refuse work on a worker of another version, which may have joined after the run checked the others."""
+def _call_on_worker(version: str, surroundings: bytes | None, call: Callable[..., T], *inputs: Any) -> T:
+    """Make a call as the driver would. A worker of another version may have joined after the run checked the others."""
     if version != __version__:
         raise RunError(f"This is fedloom {version}, but {get_worker().address} has joined with {__version__}. Stop it.")
     _give_dask_its_own_generator()
+    adopt(surroundings)
     return call(*inputs)
 
 
@@ -87,8 +89,10 @@ class _Plugin(SchedulerPlugin):
 class DaskExecutor:
     """An executor that many runs may share, from several threads. Dask redoes whatever a lost worker held."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, is_ours: bool = False) -> None:
+        """`is_ours` says that fedloom started the cluster, here and for this user. Only then may it see our secrets."""
         self.client = client
+        self._on_worker = functools.partial(_call_on_worker, __version__, capture() if is_ours else None)
         self._lock = threading.Lock()
         self._shared: WeakKeyDictionary[Any, dict[str, Future[Any]]] = WeakKeyDictionary()
         self._assigned: dict[str, WeakSet[Future[Any] | DirectCall[Any]]] = {}
@@ -98,7 +102,7 @@ class DaskExecutor:
 
     def capacity(self) -> Capacity:
         workers = self.client.nthreads()
-        return Capacity(max(len(workers), 1), bool(workers) and all(map(is_local, workers)), MEMORY_LIMIT)
+        return Capacity(max(len(workers), 1), bool(workers) and all(map(is_local, workers)), memory_limit())
 
     def share(self, value: T) -> Handle[T]:
         # Each time, since after a return to a checkpoint the scheduler may be a new one.
@@ -123,7 +127,7 @@ class DaskExecutor:
             worker = self._least_busy()
             held = self._held_by(worker, shared)
             if is_local(worker) and held.status == "finished" and (connection := self._connection(worker)).is_open:
-                call = functools.partial(_call_if_version_is, __version__, functools.partial(function, **arguments))
+                call = functools.partial(self._on_worker, functools.partial(function, **arguments))
                 reply = connection.start(call, str(held.key))
                 direct = DirectCall(reply, lambda: self.submit(function, shared, **arguments).result())
                 self._assigned[worker].add(direct)
@@ -137,6 +141,10 @@ class DaskExecutor:
         """Give up every call of every run. Whoever waits for one gets a CancelledError."""
         # Without the lock, which a thread that waits for a worker holds.
         self.client.cancel([Future(key, self.client) for key in list(self.client.futures)])
+        self.close()
+
+    def close(self) -> None:
+        """Hang up on the workers, which frees a thread at each end of each connection."""
         for connection in list(self._connections.values()):
             connection.cancel()
 
@@ -192,7 +200,7 @@ class DaskExecutor:
         return copies[worker]
 
     def _submit(self, name: str, call: Callable[..., T], inputs: Sequence[Any], worker: str | None) -> "Future[T]":
-        call = functools.partial(_call_if_version_is, __version__, call)
+        call = functools.partial(self._on_worker, call)
         # Cohorts run in the order given, largest first. Merges go ahead of them, since they free memory.
         where = {"workers": [worker], "allow_other_workers": True} if worker else {"priority": 1}
         return submit_pickled(self.client, name, call, inputs, fifo_timeout=0, **where)
