@@ -2,11 +2,15 @@
 
 import difflib
 import errno
+import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-_DISK_FULL = r"or disk is full|\(os error (28|122)\)"
+_DISK_FULL = r"or disk is full|\(os error (28|122)\)|\[Errno (28|122)\]"
+_LEAST_ROOM = 2**21
 
 
 class InputError(ValueError):
@@ -37,6 +41,15 @@ def explain_full_disk(where: object = None) -> Iterator[None]:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or re.search(_DISK_FULL, str(error)):
             raise DiskFull(where or getattr(error, "filename", None) or "a temporary file") from error
         raise
+
+
+def require_room(folder: Path) -> None:
+    """Raise DiskFull if a folder has next to no room. Only writing can tell, since a quota does not show as space."""
+    with suppress(OSError), explain_full_disk(folder), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        left = _LEAST_ROOM
+        while left:
+            left -= file.write(os.urandom(left))  # Zeros would be compressed away.
+        os.fsync(file.fileno())
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
