@@ -28,4 +28,5 @@ variants:
     strategy: {type: FedCRDT, number_clients_per_round: 10, round_end_fraction: 0.5, alpha: 0.25}
     grid: {strategy.a: [0.3, 0.5]}
 seeds: [0, 1, 2]
-baseline: FedAvg
+# The test rows stop these runs, so no best setting is chosen, and the baseline is named.
+baseline: FedAvg fraction_of_clients_per_round=0.1

@@ -5,6 +5,7 @@ base:
     source: {type: leaf_synthetic, users: 100}
     partition: {type: dirichlet, clients: 100, alpha: 1.0}
     validation_split: 0.1
+    seed: 0  # one split for all seeds, so that the best can be chosen on its validation rows
   devices:
     delays: {type: lognormal}
     dropout_rate: 0.1

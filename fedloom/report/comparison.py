@@ -112,7 +112,7 @@ class SettingResult:
     stops_on_test: bool = False
     """Whether the test rows decide when its runs end."""
     unused: list[str] = field(default_factory=list)
-    """The options that it inherits from the sweep and has no use for."""
+    """The options that it is given and has no use for."""
 
     @property
     def method(self) -> tuple[str | None, ...]:

@@ -6,21 +6,22 @@ import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fedloom.core.errors import InputError, suggestion
 from fedloom.core.randomness import stream
 from fedloom.options.experiment import Experiment, flatten
-from fedloom.options.loading import preflight, validate
+from fedloom.options.loading import preflight
 from fedloom.options.names import short_names, show_value
-from fedloom.options.overrides import override
+from fedloom.options.overrides import sets
 from fedloom.options.report import ReportOptions
 from fedloom.options.stopping import Target
 from fedloom.options.tuning import Range, TuningOptions, Values, ranges_of
 from fedloom.report.criteria import Criteria, MainScores
 from fedloom.sweeps.options import MOST_CELLS, Comparison, Grid
+from fedloom.sweeps.recipe import Recipe, extremes, middles
 
 _ERRORS_SHOWN = 5
 _SET_BY_THE_SWEEP = {"seed": "List the seeds under `seeds:`", "name": "Its runs go by the sweep's `name:`"}
@@ -40,8 +41,9 @@ class Setting:
     """Its value of each option in a grid, as names show values. The report lays out its table by these."""
     ranges: dict[str, Range]
     """The options to tune."""
-    build: Callable[[Values], Experiment]
-    """Its options with given values for the tuned ones."""
+    recipe: Recipe
+    unused: dict[str, str]
+    """The options that it is given and has no use for, each with the reason."""
 
     @property
     def data(self) -> str:
@@ -49,14 +51,14 @@ class Setting:
         return hashlib.sha256(self.experiment.data.model_dump_json().encode()).hexdigest()
 
     def at(self, values: Values) -> "Setting":
-        return replace(self, experiment=self.build(values))
+        """The setting with given values for the tuned options."""
+        return replace(self, experiment=self.recipe.build(values).experiment)
 
     def extremes(self) -> Iterator[Experiment]:
         """Its options, and then with each tuned one in turn at each end of its range, or at each of its choices."""
         yield self.experiment
-        for option, range_ in self.ranges.items():
-            for value in range_.values:
-                yield self.build(_middles(self.ranges) | {option: value})
+        for values in extremes(self.ranges)[1:]:
+            yield self.recipe.build(values).experiment
 
 
 @dataclass(frozen=True)
@@ -104,13 +106,15 @@ class Plan:
         errors = ErrorCollector()
         for setting in self.settings:
             with errors.collect(setting.name):
+                own = setting.recipe.own(middles(setting.ranges))
                 for options in setting.extremes():
-                    preflight(options)
+                    preflight(options, own)
         errors.raise_if_any()
 
 
 def plan_of(sweep: Comparison) -> Plan:
     settings = expand(sweep)
+    _check_inherited(sweep, settings)
     if sweep.tuning != TuningOptions() and not any(setting.ranges for setting in settings):
         raise InputError("tuning has nothing to tune. Give the options and their ranges under `tune:`.")
     _check_mains(settings)
@@ -127,6 +131,21 @@ def by_data(settings: Iterable[Setting]) -> list[list[Setting]]:
     for setting in settings:
         groups.setdefault(setting.data, []).append(setting)
     return list(groups.values())
+
+
+def _check_inherited(sweep: Comparison, settings: list[Setting]) -> None:
+    """Raise InputError for an option that the whole sweep varies, or that its base sets, to no effect at all."""
+    for option, reason in _unused_by_all(settings).items():
+        # The base may be an experiment in its own right, whose options the variants replace.
+        if option in sweep.grid or option in sweep.tune or option in _unused_in_base(sweep):
+            raise InputError(f"{option} cannot change any run of this sweep: {reason}. Remove it.")
+
+
+def _unused_in_base(sweep: Comparison) -> dict[str, str]:
+    try:
+        return Recipe(sweep.name, sweep.base, {}, {}, ()).build({}).unused
+    except InputError:
+        return {}
 
 
 def _check_mains(settings: list[Setting]) -> None:
@@ -171,19 +190,24 @@ def expand(sweep: Comparison) -> list[Setting]:
     varied = {option for grid in grids.values() for option, values in grid.items() if len(values) > 1}
     short = short_names(varied)
 
-    settings, errors = [], ErrorCollector()
+    settings: list[Setting] = []
+    errors = ErrorCollector()
     for label, variant in variants.items():
-        grid, ranges = grids[label], _ranges_of(sweep, variant)
-        start = override(Experiment, sweep.base, _changes(variant))
+        grid = grids[label]
+        ranges = _ranges_of(sweep, variant)
+        of_variant = []
         for values in _points(grid, sweep.sample):
             words = [f"{short[option]}={show_value(values[option])}" for option in grid if len(grid[option]) > 1]
             name = " ".join(filter(None, [label, *words])) or "base"
-            build = functools.partial(_experiment, sweep.name, start, values)
+            recipe = Recipe(sweep.name, sweep.base, _changes(variant), values, [*variant["grid"], *variant["tune"]])
             with errors.collect(name):
                 shared = {option: values[option] for option in grid if option not in variant["grid"]}
                 point = _shown_point(sweep, variant, values)
-                settings.append(Setting(name, label, shared, build(_middles(ranges)), point, ranges, build))
-                _check_ranges(settings[-1])
+                of_variant.append(_setting(name, label, shared, point, ranges, recipe))
+        of_variant = _with_twins_marked(of_variant)
+        with errors.collect(label or "base"):
+            _check_own(of_variant)
+        settings += of_variant
     errors.raise_if_any()
     for name, count in Counter(setting.name for setting in settings).items():
         if count > 1:
@@ -191,10 +215,41 @@ def expand(sweep: Comparison) -> list[Setting]:
     return settings
 
 
-def _experiment(name: str, start: Mapping[str, Any], on_grid: Values, tuned: Values) -> Experiment:
-    # A section goes in before the options inside it, however the grid was ordered.
-    outer_first = dict(sorted((on_grid | tuned).items(), key=lambda item: item[0].count(".")))
-    return validate(Experiment, override(Experiment, start, outer_first) | {"name": name})
+def _setting(
+    name: str, variant: str | None, shared: Values, point: dict[str, str], ranges: dict[str, Range], recipe: Recipe
+) -> Setting:
+    """The setting that a recipe makes. It keeps only the ranges that it has a use for."""
+    experiment, unused = recipe.build(middles(ranges))
+    if ranges:
+        unused = recipe.unused(ranges)
+    searched = {option: range_ for option, range_ in ranges.items() if option not in unused}
+    setting = Setting(name, variant, shared, experiment, point, searched, recipe, unused)
+    _check_ranges(setting)
+    return setting
+
+
+def _unused_by_all(settings: list[Setting]) -> dict[str, str]:
+    first = settings[0].unused if settings else {}
+    return {option: reason for option, reason in first.items() if all(option in each.unused for each in settings)}
+
+
+def _check_own(of_variant: list[Setting]) -> None:
+    """Raise InputError for an option that a variant sets itself, and that none of its settings has a use for."""
+    for option, reason in _unused_by_all(of_variant).items():
+        recipe = of_variant[0].recipe
+        if option in recipe.own_axes or sets(recipe.own({}), option):
+            raise InputError(f"{option} cannot change any run of this variant: {reason}. Remove it.")
+
+
+def _with_twins_marked(settings: list[Setting]) -> list[Setting]:
+    """One variant's settings, where a point that gives an unused option its default counts as unused too."""
+    if not any(setting.unused for setting in settings):
+        return settings
+    keys = [setting.experiment.model_dump_json() for setting in settings]
+    unused: dict[str, dict[str, str]] = {}
+    for key, setting in zip(keys, settings, strict=True):
+        unused.setdefault(key, {}).update(setting.unused)
+    return [replace(setting, unused=unused[key]) for key, setting in zip(keys, settings, strict=True)]
 
 
 def _check_ranges(setting: Setting) -> None:
@@ -204,10 +259,6 @@ def _check_ranges(setting: Setting) -> None:
     for option, range_ in setting.ranges.items():
         if range_.kind in ("uniform", "log_uniform") and isinstance(options.get(option), int):
             raise InputError(f"{option} is a whole number. Tune it with integer or choice.")
-
-
-def _middles(ranges: Mapping[str, Range]) -> Values:
-    return {option: range_.middle for option, range_ in ranges.items()}
 
 
 def baselines(sweep: Comparison, settings: list[Setting]) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ from fedloom.core.errors import InputError
 from fedloom.options.columns import reads_test_rows
 from fedloom.options.report import ReportOptions
 from fedloom.options.stopping import Target
+from fedloom.options.unused import unused_options
 from fedloom.report.comparison import Report, RunResult, SettingResult, TestRows
 from fedloom.report.criteria import MainScores
 from fedloom.report.searches import SearchResult
@@ -41,7 +42,7 @@ class RowRecord(BaseModel):
     """None in formats 1 and 2, as is `stops_on_test`."""
     stops_on_test: bool | None = None
     unused: list[str] = []
-    """The options that the setting inherits and has no use for."""
+    """The options that the setting is given and has no use for."""
 
     @classmethod
     def of(cls, setting: Setting, baselines: list[str], test_rows: TestRows = "apart") -> Self:
@@ -54,6 +55,7 @@ class RowRecord(BaseModel):
             data=setting.data,
             test_rows=test_rows,
             stops_on_test=target is not None and reads_test_rows(target.metric),
+            unused=sorted(setting.unused | unused_options(setting.experiment, with_code=True)),
         )
 
     def result(self, runs: list[RunResult]) -> SettingResult:

@@ -1,0 +1,98 @@
+"""How one setting's options are put together, from what it inherits and from what it sets itself."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fedloom.core.errors import InputError
+from fedloom.core.options import tag_of
+from fedloom.options.experiment import Experiment
+from fedloom.options.loading import inherit
+from fedloom.options.overrides import override
+from fedloom.options.schema import Section, member_for, members
+from fedloom.options.tuning import Range, Values
+
+
+class Built(NamedTuple):
+    """A setting's options, without those that it has no use for."""
+
+    experiment: Experiment
+    unused: dict[str, str]
+    """Those that were left out, each with the reason."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A setting's options are the base, then its variant's changes, then its values on the grid and the tuned ones."""
+
+    name: str
+    base: Mapping[str, Any]
+    changes: Mapping[str, Any]
+    on_grid: Values
+    own_axes: Collection[str]
+    """The options of the variant's own grid and tune. Those of the sweep's are inherited."""
+
+    def own(self, tuned: Values) -> dict[str, Any]:
+        """The overrides that the variant itself asks for. Each has to act in one of its settings."""
+        values = self.on_grid | tuned
+        return {**self.changes, **{option: values[option] for option in values if option in self.own_axes}}
+
+    def build(self, tuned: Values) -> Built:
+        # A section goes in before the options inside it, however the grid was ordered.
+        values = dict(sorted((self.on_grid | tuned).items(), key=lambda item: item[0].count(".")))
+        start = override(Experiment, self.base, self.changes)
+        merged = override(Experiment, start, values)
+        lacking = {option: _type_without(merged, option) for option in values if option not in self.own_axes}
+        foreign = {option: f"{tag} has no such option" for option, tag in lacking.items() if tag}
+        if foreign:
+            merged = override(Experiment, start, {option: values[option] for option in values if option not in foreign})
+        experiment, unused = inherit(self.base, merged | {"name": self.name}, {})
+        return Built(experiment, unused | foreign)
+
+    def unused(self, ranges: Mapping[str, Range]) -> dict[str, str]:
+        """The options that change nothing, whatever the tuned values are, each with the reason."""
+        first, *others = (self.build(values).unused for values in extremes(ranges))
+        fixed = {option: first[option] for option in first.keys() - ranges if all(option in each for each in others)}
+        tuned = {option: self._why_idle(option, ranges) for option in ranges}
+        return dict(sorted(fixed.items())) | {option: reason for option, reason in tuned.items() if reason}
+
+    def _why_idle(self, option: str, ranges: Mapping[str, Range]) -> str | None:
+        """Why no value of a tuned option changes the setting's options, or None if one does."""
+        reason = None
+        for others in extremes(ranges):
+            try:
+                built = [self.build(others | {option: value}) for value in ranges[option].values]
+            except InputError:
+                return None  # A value that is refused has an effect.
+            reasons = [each.unused[option] for each in built if option in each.unused]
+            if not reasons or any(each.experiment != built[0].experiment for each in built):
+                return None
+            reason = reasons[0]
+        return reason
+
+
+def middles(ranges: Mapping[str, Range]) -> Values:
+    return {option: range_.middle for option, range_ in ranges.items()}
+
+
+def extremes(ranges: Mapping[str, Range]) -> list[Values]:
+    """The middles, and then each option in turn at each end of its range, or at each of its choices."""
+    usual = middles(ranges)
+    return [usual, *(usual | {option: value} for option, range_ in ranges.items() for value in range_.values)]
+
+
+def _type_without(options: Mapping[str, Any], option: str) -> str | None:
+    """The type of an option's section, if only other types have that option, as FedAvg for strategy.buffer_size."""
+    section: Section | None = Experiment
+    alternatives: list[Section] = []
+    given: Any = options
+    for key in option.split("."):
+        if section is None:
+            return None
+        if key not in section.model_fields:
+            return tag_of(section) if any(key in each.model_fields for each in alternatives) else None
+        field = section.model_fields[key]
+        given = given.get(key) if isinstance(given, Mapping) else None
+        section = member_for(field, given.get("type") if isinstance(given, Mapping) else given)
+        alternatives = members(field)
+    return None

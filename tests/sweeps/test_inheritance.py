@@ -1,0 +1,104 @@
+"""Options that a variant inherits and has no use for, and those that it sets itself."""
+
+import pytest
+
+import fedloom
+from fedloom.core.errors import InputError
+from fedloom.options.loading import validate
+from fedloom.sweeps.options import Sweep
+from fedloom.sweeps.plan import plan_of
+from fedloom.sweeps.record import RowRecord
+
+RATE = "train.optimizer.learning_rate"
+WEIGHTING = "aggregation.weighting"
+VARIANTS = {"sync": {}, "buffered": {"strategy": "FedBuff"}}
+
+
+def planned(**sweep):
+    plan = plan_of(validate(Sweep, sweep))
+    plan.preflight()
+    return {setting.name: setting for setting in plan.settings}
+
+
+def unused(settings):
+    return {name: RowRecord.of(setting, []).unused for name, setting in settings.items()}
+
+
+def test_a_variant_goes_without_the_bases_options_that_it_has_no_use_for():
+    base = {"aggregation": {"weighting": "uniform"}, "strategy": {"fraction_of_clients_per_round": 0.5}}
+    settings = planned(base=base, variants=VARIANTS)
+    assert unused(settings) == {"sync": [], "buffered": [WEIGHTING, "strategy.fraction_of_clients_per_round"]}
+    assert settings["buffered"].experiment == planned(variants=VARIANTS)["buffered"].experiment
+
+
+def test_a_shared_grid_keeps_its_rows_and_those_without_a_use_for_it_are_one_experiment():
+    settings = planned(variants=VARIANTS, grid={WEIGHTING: ["examples", "uniform"], "strategy.buffer_size": [2, 3]})
+    assert len(settings) == 8
+    for name, options in unused(settings).items():
+        assert options == (["strategy.buffer_size"] if name.startswith("sync") else [WEIGHTING])
+    assert len({setting.experiment.model_dump_json() for setting in settings.values()}) == 4
+
+
+def test_a_shared_range_is_not_searched_where_it_changes_nothing():
+    tune = {"strategy.buffer_size": {"integer": [2, 5]}, WEIGHTING: {"choice": ["examples", "uniform"]}}
+    settings = planned(variants=VARIANTS, tune=tune)
+    assert {name: list(setting.ranges) for name, setting in settings.items()} == {
+        "sync": [WEIGHTING],
+        "buffered": ["strategy.buffer_size"],
+    }
+    assert unused(settings) == {"sync": ["strategy.buffer_size"], "buffered": [WEIGHTING]}
+
+
+def test_a_range_is_kept_if_one_of_the_other_tuned_values_has_a_use_for_it():
+    tune = {"strategy": {"choice": ["FedAvg", "FedBuff"]}, "strategy.buffer_size": {"integer": [2, 5]}}
+    (setting,) = planned(tune=tune).values()
+    assert (list(setting.ranges), setting.unused) == (list(tune), {})
+    assert setting.at({"strategy": "FedBuff", "strategy.buffer_size": 4}).experiment.strategy.buffer_size == 4
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {WEIGHTING: "uniform"},
+        {"grid": {WEIGHTING: ["examples", "uniform"]}},
+        {"tune": {WEIGHTING: {"choice": ["uniform"]}}},
+    ],
+    ids=["changes", "grid", "tune"],
+)
+def test_what_a_variant_sets_itself_has_to_act(own):
+    with pytest.raises(InputError, match=f"In 'buffered': {WEIGHTING} cannot change any run of this variant"):
+        planned(variants={"sync": {}, "buffered": {"strategy": "FedBuff", **own}})
+
+
+def test_what_a_variant_sets_itself_may_be_of_use_to_only_some_of_its_settings():
+    settings = planned(variants={"a": {WEIGHTING: "uniform", "grid": {"strategy": ["FedAvg", "FedBuff"]}}})
+    assert unused(settings) == {"a strategy=FedAvg": [], "a strategy=FedBuff": [WEIGHTING]}
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    [
+        {"base": {"strategy": "FedBuff"}, "grid": {WEIGHTING: ["examples", "uniform"]}},
+        {"grid": {"strategy.buffer_size": [2, 3]}},
+        {"tune": {"strategy.buffer_size": {"integer": [2, 3]}}},
+        {"base": {"strategy": "FedBuff", "aggregation": {"weighting": "uniform"}}, "grid": {RATE: [0.1, 0.2]}},
+    ],
+)
+def test_an_option_that_no_row_has_a_use_for_is_refused(sweep):
+    with pytest.raises(InputError, match="cannot change any run of this sweep"):
+        planned(**sweep)
+
+
+class Paced(fedloom.Strategy):
+    schedule = fedloom.InRounds(fraction=0.5)
+
+
+def test_a_strategy_with_its_own_schedule_is_named_as_going_without_fedavgs():
+    own = {"strategy": {"type": "python", "factory": f"{__name__}:Paced"}}
+    settings = planned(base={"strategy": {"fraction_of_clients_per_round": 1}}, variants={"FedAvg": {}, "own": own})
+    assert unused(settings) == {"FedAvg": [], "own": ["strategy.fraction_of_clients_per_round"]}
+
+
+def test_settings_on_the_same_data_have_one_main_metric():
+    with pytest.raises(InputError, match="compared by one metric, not by accuracy and loss"):
+        planned(variants={"a": {"evaluation.main": "accuracy"}, "b": {"evaluation.main": "loss"}})
