@@ -49,6 +49,8 @@ def open_tracking(uri: str) -> MlflowClient:
         use_key_of_up(uri)
     for name in ("mlflow", "alembic", "urllib3"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # It logs each error that it then raises, with its SQL and its traceback.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     try:
         with explain_full_disk(_place(uri)):
             if uri.startswith("sqlite:"):
