@@ -1,5 +1,7 @@
 """Small problems and tasks, and the comparison of a trainer with the plain loop."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 from torch import nn
@@ -60,8 +62,10 @@ class Case:
         with isolated(CPU):
             return self.trainer.train(tasks)
 
-    def check_against_plain(self, tasks):
-        found = self.train(tasks)
+    def check_against_plain(self, tasks, *, may_fall_back=()):
+        """The plain loop always equals itself, so it may take only the clients whose sizes are in `may_fall_back`."""
+        with without_plain_loop(may_fall_back):
+            found = self.train(tasks)
         with isolated(CPU):
             wanted = PlainTrainer(self.setup).train(tasks)
         for ours, theirs in zip(found, wanted, strict=True):
@@ -72,6 +76,16 @@ class Case:
             for name, state in theirs.state.items():
                 assert_close(ours.state[name], state)
         return found
+
+
+def without_plain_loop(but_for_sizes=()):
+    train = PlainTrainer.train
+
+    def refusing(trainer, tasks):
+        assert all(len(task.y) in but_for_sizes for task in tasks), "the plain loop was taken"
+        return train(trainer, tasks)
+
+    return mock.patch.object(PlainTrainer, "train", refusing)
 
 
 def assert_close(found, wanted):

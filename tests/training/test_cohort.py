@@ -134,7 +134,11 @@ def test_a_random_module_trains_as_in_the_plain_loop(seed, monkeypatch):
     loss = choose([None, weighted]) if spec.task == "classification" else None
     case = Case(lambda: random_module(seed, spec), spec, train, loss=loss)
     assert (case.trainer.name == "cohort") == (seed % 10 != 9), case.reason
-    case.check_against_plain(case.tasks((11, 10, 8, 8, 8, 5, 2), corrected=choose([False, True])))
+    sizes = (11, 10, 8, 8, 8, 5, 2)
+    # On a batch of one row BatchNorm does otherwise.
+    with_one_row = [size for size in sizes if size % case.setup.options.batch(size) == 1]
+    tasks = case.tasks(sizes, corrected=choose([False, True]))
+    case.check_against_plain(tasks, may_fall_back=sizes if case.trainer.name == "plain" else with_one_row)
 
 
 def test_a_clients_dropout_does_not_depend_on_its_cohort():
@@ -152,7 +156,7 @@ def test_only_a_client_whose_batch_has_another_graph_takes_the_plain_loop():
     case, taken = Case(lambda: between(Calling(lambda x: x * 3 if len(x) == 1 else x))), []
     train_plainly = case.trainer.plain.train
     case.trainer.plain.train = lambda tasks: taken.extend(tasks) or train_plainly(tasks)
-    case.check_against_plain(case.tasks((10, 9, 8)))
+    case.check_against_plain(case.tasks((10, 9, 8)), may_fall_back=[9])
     assert [len(task.y) for task in taken] == [9]
 
 

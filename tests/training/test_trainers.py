@@ -1,5 +1,6 @@
 """Every trainer gives the plain loop's result, within rounding."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -17,7 +18,7 @@ from fedloom.training.batches import DeviceRows, blocks
 from fedloom.training.cohort.trainer import CohortTrainer
 from fedloom.training.plain import PlainTrainer
 from fedloom.training.vectorized import VmapTrainer
-from tests.training.cases import SIZES, VECTORS, Case, between
+from tests.training.cases import SIZES, VECTORS, Case, between, without_plain_loop
 
 
 class Centred(nn.Module):
@@ -156,7 +157,6 @@ def test_a_wide_layer_over_several_blocks(case_of):
 def test_a_loss_that_is_no_mean_of_rows():
     weighted = functools.partial(nn.functional.cross_entropy, weight=torch.tensor([1.0, 5.0, 0.2]))
     case = Case(lambda: Linear(6, 3), loss=weighted)
-    case.trainer.plain = None
     case.check_against_plain(case.tasks((22,) * 8 + (7,)))
 
 
@@ -164,7 +164,7 @@ def test_vmap_leaves_a_small_cohort_to_the_plain_loop():
     case = Case(lambda: between(Centred()))
     assert isinstance(case.trainer, VmapTrainer)
     case.trainer.take_steps = None
-    case.check_against_plain(case.tasks((40, 4)))
+    case.check_against_plain(case.tasks((40, 4)), may_fall_back=(40, 4))
 
 
 @pytest.mark.parametrize("model", [*MODELS, "wide"])
@@ -172,9 +172,10 @@ def test_vmap_leaves_a_small_cohort_to_the_plain_loop():
 def test_one_clients_nan_reaches_no_other(case_of, model, options):
     case, sizes = case_of(model, OPTIONS[options])
     tasks = case.tasks(sizes)
-    clean = case.train(tasks)
-    tasks[1] = dataclasses.replace(tasks[1], x=np.full(tasks[1].x.shape, np.nan, "f4"))
-    found = case.train(tasks)
+    with without_plain_loop():
+        clean = case.train(tasks)
+        tasks[1] = dataclasses.replace(tasks[1], x=np.full(tasks[1].x.shape, np.nan, "f4"))
+        found = case.train(tasks)
     assert np.isnan(found.pop(1).delta).any()
     del clean[1]
     for ours, theirs in zip(found, clean, strict=True):
@@ -192,7 +193,8 @@ def one_row(request):
         x, weights = np.array([gradient], "f4"), np.array(weights, "f4")
         return case, dataclasses.replace(case.tasks([1])[0], x=x, y=x @ weights[:, None] - 0.5, weights=weights)
 
-    return build
+    with contextlib.nullcontext() if request.param == "plain" else without_plain_loop():
+        yield build
 
 
 @pytest.mark.parametrize(("keep_state", "wanted"), [(False, -0.20), (True, -0.29)])
