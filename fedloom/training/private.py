@@ -20,6 +20,7 @@ from fedloom.core.messages import ClientResult, ClientTask
 from fedloom.core.numeric import Array
 from fedloom.training.batches import count_steps
 from fedloom.training.plain import PlainTrainer
+from fedloom.training.scratch import allowing_one_row
 from fedloom.training.setup import Inputs, TrainingSetup, call_model
 from fedloom.training.vectorized import NotVectorizable, dry_run, gradients
 
@@ -79,7 +80,7 @@ class PrivateTrainer(PlainTrainer):
                 loss += losses
                 gradient += clipped
                 if not self.layers:
-                    layout.fixed.restore(setup.module)  # So that no attribute carries one example to the next.
+                    layout.fixed.restore()  # So that no attribute carries one example to the next.
             if before and (name := layout.first_changed(before, layout.read(setup.module))):
                 raise InputError(changed_without_noise(name))
         # By the expected batch, since the real one's size is no public fact.
@@ -90,7 +91,9 @@ class PrivateTrainer(PlainTrainer):
 
     def _in_turn(self, x: Any, y: Tensor) -> Iterator[ClippedSum]:
         for row, target in enumerate(y.split(1)):
-            loss = self.setup.loss(call_model(self.setup.module, tree_map(itemgetter(slice(row, row + 1)), x)), target)
+            with allowing_one_row(self.setup.module):
+                outputs = call_model(self.setup.module, tree_map(itemgetter(slice(row, row + 1)), x))
+            loss = self.setup.loss(outputs, target)
             parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
             yield loss.detach(), self._clip_and_add(torch.cat([part.to_dense().flatten() for part in parts])[None])
 

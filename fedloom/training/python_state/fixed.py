@@ -43,7 +43,7 @@ class FixedState:
         self._included[name] = function
         self._reach.add(name, function)
 
-    def restore(self, _: object = None) -> None:
+    def restore(self) -> None:
         """Undo every change, but let the random generators go on."""
         for place in self._reach.places:
             if isinstance(place, Position):
