@@ -42,7 +42,7 @@ def test_the_example_scores_each_clients_own_model():
     # One client trains in a round, so after the first round its model is the global one.
     assert (beside["peers_test_loss"] == beside["test_loss"]).tolist() == [True, False, False]
     assert leading["test_loss"].equals(beside["peers_test_loss"])
-    assert leading["averaged_test_loss"].equals(beside["test_loss"])
+    assert not leading.filter(regex="averaged|peers").columns.size
 
 
 class ShowsBuffers(fedloom.Strategy):

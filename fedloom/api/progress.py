@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -30,15 +31,20 @@ _PLAIN_LINE_EVERY_S = 15.0
 _NOTEBOOK_REFRESH_S = 0.5
 
 
-def scores(metrics: dict[str, float], split: str) -> str:
-    named = ((form, metrics.get(f"{split}_{name}")) for name, form in _SCORES.items())
-    return ", ".join(form.format(value) for form, value in named if value is not None)
+def scores(metrics: dict[str, float], split: str, main: str | None = None) -> str:
+    """A split's usual scores as text, led by the main metric."""
+    shown = []
+    for name in dict.fromkeys([main, *_SCORES] if main else _SCORES):
+        value = metrics.get(f"{split}_{name}", math.nan)
+        if not math.isnan(value):
+            shown.append(_SCORES[name].format(value) if name in _SCORES else f"{name} {value:.4f}")
+    return ", ".join(shown)
 
 
-def _leading_scores(metrics: dict[str, float], split: str) -> str:
-    """The personal models' scores, if there are any: the global model's local layers are never trained."""
-    personal = scores(metrics, f"personal_{split}")
-    return f"personal {personal}" if personal else scores(metrics, split)
+def _leading_scores(metrics: dict[str, float], split: str, main: str | None) -> str:
+    """The scores of the models that the clients use: their personal ones, if they have any."""
+    personal = scores(metrics, f"personal_{split}", main)
+    return f"personal {personal}" if personal else scores(metrics, split, main)
 
 
 class Display(Callback):
@@ -83,15 +89,16 @@ class Display(Callback):
         trains = f"{_name(options.model)} on {_name(options.data.source)}"
         what = f"{_name(options.strategy)}, {trains}, {run.shards.clients:,} clients"
         self._console.print(Text.assemble((options.name, "bold"), f": {what}"))
-        self._console.print(
-            Text(f"Run {run_id}{f', from round {round}' if round else ''}. Trainer: {run.trainer}.", "dim")
-        )
+        start = f", from round {round}" if round else ""
+        head = f" Head: {run.head}." if run.head else ""
+        self._console.print(Text(f"Run {run_id}{start}. Trainer: {run.trainer}.{head}", "dim"))
         self._progress.reset(self._bar, description="Training", total=1, completed=run.progress, detail="")  # type: ignore[arg-type]
 
     def advanced(self, run: "Run") -> None:
         limit = run.options.stop.round_limit
         where, row = f"Round {run.state.round}{f'/{limit}' if limit else ''}", run.state.last_row
-        detail = _leading_scores(row, "test") or _leading_scores(row, "validation")
+        main = run.main_metric.name
+        detail = _leading_scores(row, "test", main) or _leading_scores(row, "validation", main)
         self._progress.update(self._bar, description=where, completed=run.progress, detail=detail)
         has_bar = self._in_notebook or console.is_terminal
         if not has_bar and time.monotonic() - self._printed_at > _PLAIN_LINE_EVERY_S:
@@ -164,8 +171,8 @@ class SweepDisplay(Display):
             self._done += 1
             count = f"{self._done:{len(str(self._cells))}}/{self._cells}"
             self._progress.update(self._bar, completed=self._done, detail=count)
-            is_finished = summary.status == "finished"
-            result = _leading_scores(summary.metrics, "test") if is_finished else (summary.status, "red")
+            scored = _leading_scores(summary.metrics, "test", summary.main_metric)
+            result = scored if summary.status == "finished" else (summary.status, "red")
             self._console.print(Text.assemble((f"  {count}  ", "dim"), f"{name}: ", result))
 
 
@@ -177,7 +184,8 @@ class _CellDisplay(Callback):
         self._bar = self._progress.add_task(f"  {self._name}", total=1, completed=run.progress, detail="")  # type: ignore[arg-type]
 
     def advanced(self, run: "Run") -> None:
-        self._progress.update(self._bar, completed=run.progress, detail=_leading_scores(run.state.last_row, "test"))
+        detail = _leading_scores(run.state.last_row, "test", run.main_metric.name)
+        self._progress.update(self._bar, completed=run.progress, detail=detail)
 
     def ended(self, summary: Summary) -> None:
         self._progress.remove_task(self._bar)
@@ -188,14 +196,13 @@ class _TrialDisplay(_CellDisplay):
     """A bar while the trial runs, or a line at each rung if stderr is no terminal."""
 
     def advanced(self, run: "Run") -> None:
-        self._progress.update(
-            self._bar, completed=run.progress, detail=_leading_scores(run.state.last_row, "validation")
-        )
+        detail = _leading_scores(run.state.last_row, "validation", run.main_metric.name)
+        self._progress.update(self._bar, completed=run.progress, detail=detail)
 
     def ended(self, summary: Summary) -> None:
         self._progress.remove_task(self._bar)
         if not console.is_terminal:
-            result = _leading_scores(summary.metrics, "validation")
+            result = _leading_scores(summary.metrics, "validation", summary.main_metric)
             line = f"  {self._name}: {summary.status} at round {summary.rounds}  {result}"
             self._whole._console.print(line, markup=False)
 

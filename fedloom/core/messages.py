@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,17 @@ class FlatModel(NamedTuple):
     weights: Array
     buffers: Array
     correction: Array | None = None
+
+
+class Used(Flag):
+    """What a client's own code has used of its task. Each of the `train` options acts through one of these."""
+
+    ROWS = auto()
+    BATCHES = auto()
+    LENGTH = auto()
+    RATE = auto()
+    OPTIMIZER = auto()
+    UPLOADS_OPTIMIZER = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +60,8 @@ class ClientTask:
     """How many local steps it takes, if not those that the options give."""
     arrays: Mapping[str, Array] = field(default_factory=dict)
     """What the strategy sends the client beside the model, by name."""
+    work: float | None = None
+    """The rows' worth of work that it takes, if that was measured and is not what the options give."""
 
     # The rest follows from the options and the data, so it does not travel: the worker fills it in.
     x: Array = field(default_factory=lambda: EMPTY)
@@ -106,6 +120,12 @@ class ClientResult:
     """What the client's method reports for the history."""
     steps: int | None = None
     """How many steps gave the update, if the client's method took others than its task's."""
+    learning_rate: float | None = None
+    """The mean rate of those steps, if the client's method may have changed it."""
+    work: float | None = None
+    """The rows' worth of work that a client's method did."""
+    used: Used | None = None
+    """What a client's method used of its task, if it trained at all."""
     is_summed: bool = False
     """Whether the update is already in the round's aggregate. `delta` is then empty."""
     usable: bool = True

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from fedloom.core.messages import ClientTask
@@ -45,7 +44,7 @@ class Round:
     usable_uploads: int = 0
     """How many usable uploads it has had, those of earlier rounds' tasks included."""
     uploads: list[UploadRow] = field(default_factory=list)
-    epochs: list[Fraction] = field(default_factory=list)
+    epochs: list[float] = field(default_factory=list)
     """The local epochs of each of `uploads`."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The training loss and the clients' own metrics, over the applied uploads, once the round has closed."""
@@ -119,6 +118,8 @@ class RunState:
     client_accuracy: Array | None = None
     personal_scores: dict[str, Array] = field(default_factory=dict)
     """The latest score of each client's personal model, by its column in the clients table."""
+    head: list[str] | None = None
+    """The names of the head's tensors. None in formats 1 and 2."""
     strategy: dict[str, Any] = field(default_factory=dict)
     """The strategy's attributes. Like `clients`, it is filled in only for a checkpoint."""
     clients: Any = None

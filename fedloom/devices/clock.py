@@ -2,7 +2,7 @@
 
 import functools
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -21,10 +21,12 @@ class Clock:
 
     def __init__(self, state: RunState, fleet: Fleet, examples: Array, seed: int) -> None:
         self.state, self.fleet, self.examples, self._seed = state, fleet, examples, seed
-        self._arrivals = sorted((task.due_us, task.client) for task in state.in_flight.values())
+        self._arrivals = self._queue()
         self._idle_wakes = 0
         self.select: Callable[[int], list[int]] = self.draw
         """Choose up to so many of the free clients, as `strategy.selection` says."""
+        self.selecting_us = 0
+        """How long the latest choice waited for clients' answers. The chosen clients start that much later."""
 
     @property
     def round(self) -> Round:
@@ -116,6 +118,14 @@ class Clock:
         self.round.sent[task.client] += 1
         self.round.client_weights[task.client] = task.weight
         self.round.expected_uploads += 1
+
+    def requeue(self, tasks: Iterable[ClientTask]) -> None:
+        """Put these tasks in the place of their clients' tasks in flight, once it is known how long they take."""
+        self.state.in_flight |= {task.client: task for task in tasks}
+        self._arrivals = self._queue()
+
+    def _queue(self) -> list[tuple[int, int]]:
+        return sorted((task.due_us, task.client) for task in self.state.in_flight.values())
 
     def advance(self, alarm_us: int | None) -> ClientTask | None:
         """Move time on to the next upload and return its task, still in flight; or to the alarm, if that is sooner."""

@@ -40,11 +40,11 @@ class Fleet:
                     self._availability = Availability(trace.windows, clients)
         self._figures = [np.broadcast_to(each, clients) for each in figures.values()]
 
-    def duration_us(self, client: int, examples_seen: int, bytes_down: int, bytes_up: int) -> int:
-        """From sending a task to its upload's arrival. At least 1, so that time always moves on."""
+    def duration_us(self, client: int, work: float, bytes_down: int, bytes_up: int) -> int:
+        """From sending a task of so many rows' work to its upload's arrival. At least 1, so that time moves on."""
         ms_per_example, delay_ms, down_mbps, up_mbps = [each.item(client) for each in self._figures]
         transfer_us = 8 * (bytes_down / down_mbps + bytes_up / up_mbps)
-        duration_us: float = 1000 * (ms_per_example * examples_seen + delay_ms) + transfer_us
+        duration_us: float = 1000 * (ms_per_example * work + delay_ms) + transfer_us
         return max(round(duration_us), 1)
 
     def drops(self, round: int, client: int, repeat: int) -> bool:

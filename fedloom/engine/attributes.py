@@ -1,13 +1,9 @@
 """Saving and restoring the state of a strategy or a selection: all its attributes, so that none can be forgotten."""
 
-import copy
 import functools
 import inspect
 from collections import deque
 from typing import Any
-
-import numpy as np
-import torch
 
 from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.schedules import Schedule
@@ -15,14 +11,6 @@ from fedloom.algorithms.server.selection import Selection
 from fedloom.core.errors import InputError
 from fedloom.core.options import Options
 from fedloom.engine.codec import SCHEDULES, encode
-
-
-def copy_class_attributes(owner: Strategy | Selection) -> None:
-    """Copy mutable class attributes to the instance. A `seen = {}` would otherwise be shared, and lost on resuming."""
-    for name, value in inspect.getmembers(type(owner)):
-        is_mutable = isinstance(value, list | dict | set | deque | np.ndarray | torch.Tensor)
-        if is_mutable and not name.startswith("__"):
-            vars(owner).setdefault(name, copy.deepcopy(value))
 
 
 def attributes_of(owner: Strategy | Selection) -> dict[str, Any]:

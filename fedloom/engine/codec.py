@@ -14,6 +14,7 @@ from fedloom.algorithms.server.schedules import Always, ByQuorum, InRounds, OnTi
 from fedloom.core.messages import ClientTask
 from fedloom.core.numeric import Array
 from fedloom.core.state import Cohort, RunState, Totals
+from fedloom.training.client_state import as_numpy, dtype_that_numpy_lacks
 
 SCHEDULES = (InRounds, ByQuorum, OnTick, Always)
 """The schedules that a user's strategy may choose, and so may change as it goes."""
@@ -25,17 +26,17 @@ def _stored(kind: type, fields: str, **renamed: str) -> tuple[type, dict[str, st
 
 
 # These names are the checkpoint format. They stay as they are when a class or an attribute is renamed.
-# Format 1 lacks personal_scores, a task's steps, and arrays, which then take their defaults.
+# Format 2 lacks head and a task's work, and format 1 also personal_scores, steps and arrays. They take their defaults.
 _RECORDS = {
     "RunState": _stored(
         RunState,
         "weights buffers applied pipeline round time_us last_sent_us in_flight cohorts optimizer totals "
-        "rejected_in_a_row suspect_since_us divergence last_row client_accuracy personal_scores strategy clients",
+        "rejected_in_a_row suspect_since_us divergence last_row client_accuracy personal_scores head strategy clients",
     ),
     "Task": _stored(
         ClientTask,
         "client sent_round repeat sent_us due_us dropped weight bytes_up weights buffers correction memory thresholds "
-        "steps arrays",
+        "steps arrays work",
         memory="state",
     ),
     "Cohort": _stored(Cohort, "tasks"),
@@ -77,8 +78,9 @@ def encode(value: Any) -> tuple[Any, dict[str, Array]]:
             fields = {field: visit(getattr(value, attribute)) for field, attribute in _RECORDS[name][1].items()}
             return {"record": [key, name, fields]}
         if isinstance(value, torch.Tensor):
-            arrays[key] = value.detach().cpu().contiguous().numpy()
-            return {"tensor": key}
+            arrays[key] = np.require(as_numpy(value), requirements="C")
+            dtype = dtype_that_numpy_lacks(value)
+            return {"narrow_tensor": [key, dtype]} if dtype else {"tensor": key}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             arrays[key] = np.require(value, requirements="C")
             return {"array": key}
@@ -109,6 +111,9 @@ def decode(tree: Any, arrays: Mapping[str, Array]) -> Any:
                 )
             case "tensor":
                 return seen.setdefault(content, torch.tensor(arrays[content]))
+            case "narrow_tensor":
+                key, dtype = content
+                return seen.setdefault(key, torch.tensor(arrays[key]).to(getattr(torch, dtype)))
             case "array":
                 return seen.setdefault(content, np.require(arrays[content], requirements=["A", "W"]))
         return _COLLECTIONS[kind](map(visit, content))

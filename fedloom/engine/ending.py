@@ -1,7 +1,9 @@
 """When a run ends, and why."""
 
 import logging
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from fedloom.algorithms.server.schedules import OnTick, Schedule
@@ -18,6 +20,7 @@ _REJECTIONS_TO_SUSPECT = 100
 _STEPS_TO_WARN_OF, _MOST_STEPS = 10**7, 10**9
 _INSTANT_ROUNDS, _ROUNDS_TO_WARN_OF = 10**4, 10**6
 _CLIENTS_TO_TIME = 1000
+_ALWAYS_SCORED = re.compile("(personal_|unseen_|peers_)?(test|validation)_(accuracy|rmse)")
 
 
 class Ending(NamedTuple):
@@ -34,7 +37,16 @@ def ending_of(state: RunState, stop: StopOptions, privacy_is_spent: bool) -> End
         return None
     if state.totals.uploads_rejected and not state.totals.uploads_applied:
         return Ending("diverged", "no upload was finite. Try a lower learning rate")
+    if state.last_row.get("round") == state.round and (column := _without_a_score(state.last_row)):
+        return Ending(
+            "diverged", f"there is no {column}, since a model's outputs are not finite. Try a lower learning rate"
+        )
     return Ending("finished", reason)
+
+
+def _without_a_score(row: Mapping[str, float]) -> str | None:
+    """A column of the history that is NaN only if a model that was scored has diverged."""
+    return next((name for name, value in row.items() if _ALWAYS_SCORED.fullmatch(name) and math.isnan(value)), None)
 
 
 def refuse_endless(options: Experiment, schedule: Schedule, clock: Clock, duration_us: Callable[[int], int]) -> None:
@@ -84,8 +96,8 @@ def check_rejections(state: RunState, outcome: str) -> None:
 
 
 def _limit_reached(state: RunState, stop: StopOptions, privacy_is_spent: bool) -> str | None:
-    target, row = stop.target, state.last_row
-    if target and target.metric in row and target.is_met_by(row[target.metric]):
+    target = stop.target
+    if target and target.is_met_by(state.last_row.get(target.metric, math.nan)):
         return f"{target.metric} reached {target.value:g}"
     if stop.round_limit and state.round >= stop.round_limit:
         return f"it ran its {stop.round_limit} rounds"

@@ -1,155 +1,203 @@
 """Scoring by client: each client's personal model on its own rows, and clients that took no part in training."""
 
 import collections
+import functools
 import itertools
-import logging
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from fedloom.algorithms.server.base import Server, Strategy, assign
 from fedloom.core.errors import InputError
 from fedloom.core.executor import Handle
 from fedloom.core.large_arrays import is_large
 from fedloom.core.messages import ClientTask, FlatModel
 from fedloom.core.numeric import Array
 from fedloom.data.shards import Shards
+from fedloom.engine.hooks import Hooks
+from fedloom.engine.scorer import BACKDOOR, Scorer, worst_decile
 from fedloom.model_stores.base import ModelStore
-from fedloom.model_stores.dense.personal import Finetuning, personal_state_dict, score_clients
+from fedloom.model_stores.dense.personal import Finetuning, own_rows, personal_state_dicts, score_clients
 from fedloom.options.experiment import Experiment
+from fedloom.options.main_metric import MainMetric
+from fedloom.options.stopping import BUILT_IN_METRICS, lower_is_better
 from fedloom.storage.client_states import ClientStates
 from fedloom.training.client import keeps_own_model
+from fedloom.training.scoring import Scores
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
+ByClient = list[tuple[Scores, Array] | None]
+"""For each client, its model's scores on its rows and their targets, if it has any."""
 
 # A call takes this many clients, or fewer if their weights would pass the bytes. A few calls are in flight at once.
-_CLIENTS_PER_CALL, _BYTES_PER_CALL, _CALLS_AT_ONCE = 32, 2**25, 4
+_CLIENTS_PER_CALL = 32
+_BYTES_PER_CALL = 2**25
+_CALLS_AT_ONCE = 4
 # As a task's `repeat`, it gives scoring random streams that no training has.
 _SCORING = 2**31
 NONE_EXIST = "This run has no personal models: every client's is the global one."
-_HOW_TO_GET_ROWS = "Set data.test_set to matched or resplit, or give data.test_split."
 
 
 class PersonalModels:
     """The clients' personal models, where the run has any."""
 
     def __init__(
-        self, options: Experiment, strategy: Strategy, server: Server, model_store: ModelStore, states: ClientStates
+        self, options: Experiment, scorer: Scorer, hooks: Hooks, model_store: ModelStore, states: ClientStates
     ) -> None:
-        self._strategy, self._server, self._model_store, self._states = strategy, server, model_store, states
+        self._options = options
+        self._scorer = scorer
+        self._hooks = hooks
+        self._model_store = model_store
+        self._states = states
         self._context = context = model_store.context
-        self._asks_strategy = options.strategy.is_built_in
-        finetune = options.evaluation.finetune
-        self._finetuning = Finetuning(finetune.epochs, finetune.steps) if finetune else None
-        by_method = bool(context.roles.local or (context.client and keeps_own_model(context.client)))
-        self.exist = by_method or bool(finetune) or strategy.own_models(server) is not None
-        self._splits = _own_splits(context.shards) if self.exist else []
-        if not self._splits and (finetune or not options.evaluation.own_models_on_all_rows):
-            raise InputError(f"evaluation: no client has held-out rows of its own to be scored on. {_HOW_TO_GET_ROWS}")
-        if by_method and "test" not in self._splits:
-            log.warning(
-                "The clients have personal models, but no test rows of their own to score them on. %s", _HOW_TO_GET_ROWS
-            )
-        self._objective = objective = context.setup.objective
-        self._metrics = [name for name in objective.metric_names if name in ("accuracy", "rmse", "loss", "perplexity")]
-        self._headline = "perplexity" if "perplexity" in self._metrics else self._metrics[0]
+        evaluation = options.evaluation
+        self._finetuning = Finetuning(**dict(evaluation.finetune)) if evaluation.finetune else None
+
+        self._adapts = bool(self._finetuning or (context.client and keeps_own_model(context.client)))
+        """Whether a client makes its model from the one that it is sent, as a newcomer then does too."""
+        is_made_by_client = self._adapts or bool(context.roles.local)
+        self.exist = is_made_by_client or hooks.own_models() is not None
+        # A peer's model is scored on a common test set as it is. No other has a figure unless that is dealt out.
+        needs_own_rows = is_made_by_client or (self.exist and not evaluation.own_models_on_all_rows)
+        self._shards = context.owned_shards if needs_own_rows else context.shards
+        self._splits = self._own_splits(self._shards) if self.exist else []
+        if self._finetuning and not self._splits:
+            raise InputError("evaluation.finetune: there are no held-out rows to score on. Give data.test_split.")
 
     def names(self) -> list[str]:
         """The metrics that an evaluation gives."""
-        unseen = self._context.shards.unseen
-        prefixes = [f"personal_{split}" for split in self._splits]
-        prefixes += [f"unseen_{split}" for split in _own_splits(unseen)] if unseen else []
-        spread = [f"personal_{self._headline}_{name}" for name in ("mean", "std", "worst_decile") if self._splits]
-        return [*(f"{prefix}_{metric}" for prefix in prefixes for metric in self._metrics), *spread]
+        names = [f"personal_{split}_{name}" for split in self._splits for name in self._scorer.names(split)]
+        names += [f"unseen_{split}_{name}" for split in self._unseen_splits for name in self._scorer.names(split)]
+        for name, lower in self._by_client_metrics.items():
+            names += _spread(name, np.zeros(1), lower)
+        return names
 
     def evaluate(self) -> tuple[dict[str, float], dict[str, Array]]:
         """The metrics for the history, and the columns for the clients table."""
         metrics: dict[str, float] = {}
-        columns, shards = {}, self._context.shards
+        columns = {}
         if self._splits:
-            sums = self._score(self._tasks(), shards, self._splits)
-            metrics |= self._pooled("personal", sums, self._splits)
-            by_client = np.array([self._metric(self._headline, own) for own in sums[:, 0]])
-            metrics |= self._spread(by_client[sums[:, 0, 2] > 0])
-            columns[f"personal_{self._headline}"] = by_client
-        if unseen := shards.unseen:
-            model, splits = FlatModel(self._server.weights, self._server.buffers), _own_splits(unseen)
-            # A strategy of ours may send a newcomer more than the model, and sends every newcomer the same.
-            arrays = assign(self._strategy, self._server, 0)[1] if self._asks_strategy else {}
-            tasks = (self._task(client, model, {}, arrays) for client in range(unseen.clients))
-            metrics |= self._pooled("unseen", self._score(tasks, unseen, splits), splits)
+            scored = self._score(self._tasks(), self._shards, self._splits)
+            metrics |= self._pooled("personal", scored)
+            for name, lower in self._by_client_metrics.items():
+                columns[f"personal_{name}"] = values = self._scorer.by_client(name, scored[self._splits[0]])
+                metrics |= _spread(name, values[~np.isnan(values)], lower)
+        unseen = self._context.shards.unseen
+        if unseen and self._unseen_splits:
+            metrics |= self._pooled("unseen", self._score(self._newcomers(unseen), unseen, self._unseen_splits))
         return metrics, columns
 
     def state_dict(self, client: int) -> dict[str, Tensor]:
         """One client's personal model, as it is scored. It is made in this process."""
         if not self.exist:
             raise InputError(NONE_EXIST)
-        if not 0 <= client < self._server.clients:
-            raise InputError(f"There is no client {client}: they are 0 to {self._server.clients - 1}.")
+        clients = self._context.shards.clients
+        if not 0 <= client < clients:
+            raise InputError(f"There is no client {client}: they are 0 to {clients - 1}.")
         task = next(self._tasks(client))
-        return personal_state_dict(self._context, task, self._finetuning)
+        return personal_state_dicts(self._context, tasks=[task], finetuning=self._finetuning, with_frozen=True)[0]
+
+    def state_dicts(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Every client with its personal model, without the frozen tensors. They are made on the workers."""
+        arguments = {"finetuning": self._finetuning, "with_frozen": False}
+        return self._on_workers(personal_state_dicts, self._tasks(), self._context.shards, **arguments)
+
+    def _own_splits(self, shards: Shards) -> list[str]:
+        """The held-out splits whose rows belong to clients."""
+        splits = [split for split in ("test", "validation") if getattr(shards, split).offsets[-1]]
+        has_backdoor = "test" in splits and BACKDOOR in self._context.held_out
+        return [*splits, BACKDOOR] if has_backdoor else splits
+
+    @functools.cached_property
+    def _unseen_splits(self) -> list[str]:
+        unseen = self._context.shards.unseen
+        # A newcomer's local tensors have their first values, and it would not use such a model as it is.
+        is_untrained = self._context.roles.local and not self._adapts
+        return self._own_splits(unseen) if unseen and not is_untrained else []
+
+    @functools.cached_property
+    def _by_client_metrics(self) -> dict[str, bool | None]:
+        """The metrics that each client gets, the task's usual one and the main one, each with its direction."""
+        if not self._splits:
+            return {}
+        names = self._scorer.names("test")
+        usual = next(name for name in BUILT_IN_METRICS if name in names)
+        main = MainMetric.of(self._options, [f"test_{name}" for name in names])
+        return {usual: lower_is_better(usual), main.name: main.lower_is_better}
 
     def _tasks(self, first: int = 0) -> Iterator[ClientTask]:
         """For each client from `first` on, the task from which its personal model is made."""
-        server, given = self._server, self._strategy.own_models(self._server)
-        own_models = None if given is None else iter(given)
-        for client in range(server.clients):
-            own: Any = next(own_models) if own_models else server
+        own_models = self._hooks.own_models()
+        sender = self._hooks.without_effects() if self._adapts else None
+        for client in range(self._context.shards.clients):
+            model = next(own_models) if own_models else self._global_model
             if client >= first:
-                # A user's `assign` may change the strategy's state, and scoring must not.
-                arrays = assign(self._strategy, server, client)[1] if self._asks_strategy and not own_models else {}
-                yield self._task(
-                    client, FlatModel(own.weights, own.buffers), self._states.get("client", client), arrays
-                )
+                arrays = sender.assign(client)[1] if sender else {}
+                yield self._task(client, FlatModel(model[0], model[1]), self._states.get("client", client), arrays)
+
+    def _newcomers(self, unseen: Shards) -> Iterator[ClientTask]:
+        # The strategy knows no newcomer, so each is sent what its first client would be.
+        arrays = self._hooks.without_effects().assign(0)[1] if self._adapts else {}
+        return (self._task(client, self._global_model, {}, arrays) for client in range(unseen.clients))
+
+    @property
+    def _global_model(self) -> FlatModel:
+        return FlatModel(self._hooks.server.weights, self._hooks.server.buffers)
 
     def _task(
         self, client: int, model: FlatModel, state: Mapping[str, Array], arrays: Mapping[str, Array]
     ) -> ClientTask:
-        return ClientTask(
-            client, *model, state=state, arrays=arrays, sent_round=self._model_store.state.round, repeat=_SCORING
-        )
+        round = self._model_store.state.round
+        return ClientTask(client, *model, state=state, arrays=arrays, sent_round=round, repeat=_SCORING)
 
-    def _score(self, tasks: Iterator[ClientTask], shards: Shards, splits: list[str]) -> Array:
-        """[clients, splits, 3]: each client's weighted sums of the score and of the loss, and the weight."""
-        store, sizes = self._model_store, shards.train.sizes
+    def _score(self, tasks: Iterator[ClientTask], shards: Shards, splits: list[str]) -> dict[str, ByClient]:
+        held_out = {"test": shards.test, "validation": shards.validation, BACKDOOR: shards.test}
+        arguments = {
+            "keep_outputs": {split: self._scorer.needs_outputs(split, held_out[split].y) for split in splits},
+            "finetuning": self._finetuning,
+            "unseen": shards is not self._shards,
+        }
+        scored: dict[str, ByClient] = {split: [None] * shards.clients for split in splits}
+        for client, by_split in self._on_workers(score_clients, tasks, shards, **arguments):
+            for split, scores in by_split.items():
+                scored[split][client] = scores, own_rows(self._context, shards, split, client).y
+        return scored
+
+    def _on_workers(
+        self, work: Callable[..., list[T]], tasks: Iterable[ClientTask], shards: Shards, **arguments: Any
+    ) -> Iterator[tuple[int, T]]:
+        """Each task's client, with what `work` gives for it."""
+        store = self._model_store
+        sizes = shards.train.sizes
         per_call = min(max(_BYTES_PER_CALL // (4 * self._context.setup.layout.size), 1), _CLIENTS_PER_CALL)
-        sums = np.zeros((shards.clients, len(splits), 3))
-        in_flight: collections.deque[tuple[list[int], Handle[Array]]] = collections.deque()
-        send = store.executor.submit_direct if is_large(self._server.weights.nbytes) else store.executor.submit
-        while (some := list(itertools.islice(tasks, per_call))) or in_flight:
+        send = store.executor.submit_direct if is_large(store.state.weights.nbytes) else store.executor.submit
+        in_flight: collections.deque[tuple[list[int], Handle[list[T]]]] = collections.deque()
+        waiting = iter(tasks)
+        while (some := list(itertools.islice(waiting, per_call))) or in_flight:
             if some:
                 some.sort(key=lambda task: -sizes[task.client])  # As a trainer takes them.
-                arguments = {
-                    "splits": splits,
-                    "finetuning": self._finetuning,
-                    "unseen": shards is not self._context.shards,
-                }
-                handle = send(score_clients, store.shared_context, tasks=some, **arguments)
+                handle = send(work, store.shared_context, tasks=some, **arguments)
                 in_flight.append(([task.client for task in some], handle))
             if not some or len(in_flight) == _CALLS_AT_ONCE:
                 clients, handle = in_flight.popleft()
-                sums[clients] = handle.result()
-        return sums
+                yield from zip(clients, handle.result(), strict=True)
 
-    def _pooled(self, prefix: str, sums: Array, splits: list[str]) -> dict[str, float]:
-        return {
-            f"{prefix}_{split}_{name}": self._metric(name, total)
-            for split, total in zip(splits, sums.sum(0), strict=True)
-            for name in self._metrics
-        }
-
-    def _metric(self, name: str, sums: Array) -> float:
-        return self._objective.metric(name, *(sums[:2] / sums[2]).tolist()) if sums[2] else math.nan
-
-    def _spread(self, scores: Array) -> dict[str, float]:
-        ranked = np.sort(scores) if self._headline == "accuracy" else -np.sort(-scores)
-        spread = {"mean": scores.mean(), "std": scores.std(), "worst_decile": ranked[: -(-len(scores) // 10)].mean()}
-        return {f"personal_{self._headline}_{name}": float(value) for name, value in spread.items()}
+    def _pooled(self, prefix: str, scored: Mapping[str, ByClient]) -> dict[str, float]:
+        """Every metric over all clients' rows, each of which its own client's model has scored."""
+        metrics: dict[str, float] = {}
+        for split, by_client in scored.items():
+            if present := [each for each in by_client if each]:
+                scores, targets = zip(*present, strict=True)
+                metrics |= self._scorer.metrics(split, Scores.joined(scores), np.concatenate(targets))
+        return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
 
-def _own_splits(shards: Shards) -> list[str]:
-    """The held-out splits whose rows belong to clients."""
-    return [split for split in ("test", "validation") if getattr(shards, split).offsets[-1]]
+def _spread(name: str, values: Array, lower_is_better: bool | None) -> dict[str, float]:
+    """How the clients' own values of a metric are spread. Without a direction, none is the worst."""
+    if not len(values):
+        return {}
+    spread = {"mean": float(values.mean()), "std": float(values.std())}
+    if lower_is_better is not None:
+        spread["worst_decile"] = worst_decile(values, lower_is_better)
+    return {f"personal_{name}_{statistic}": value for statistic, value in spread.items()}

@@ -23,19 +23,28 @@ from fedloom.data.shards import Shards
 from fedloom.devices.clock import Clock
 from fedloom.devices.fleet import Fleet
 from fedloom.devices.options import DeviceOptions
-from fedloom.engine.attributes import attributes_of, copy_class_attributes, restore_attributes
+from fedloom.engine.attributes import attributes_of, restore_attributes
+from fedloom.engine.bypass import BypassCheck
 from fedloom.engine.ending import Ending, ending_of, refuse_endless
 from fedloom.engine.evaluation import Evaluator
 from fedloom.engine.exchange import Exchange
+from fedloom.engine.hooks import Hooks, is_users, seeded
+from fedloom.engine.new_run import check_new_run
 from fedloom.engine.personal import PersonalModels
+from fedloom.engine.scorer import Scorer
 from fedloom.engine.selector import Selector
 from fedloom.engine.tables import NewRows, count_uploads, totals_row
 from fedloom.model_stores.building import open_model_store
 from fedloom.model_stores.worker import RunSettings
 from fedloom.options.experiment import Experiment
+from fedloom.options.main_metric import MainMetric
+from fedloom.options.stopping import Target
 from fedloom.storage.client_states import ClientStates
 from fedloom.storage.store import Store
+from fedloom.training.client import trains_its_own_way
+from fedloom.training.methods import copy_class_attributes
 from fedloom.training.pretrained.checks import with_pinned_revision
+from fedloom.training.roles import layers_in_words
 
 log = logging.getLogger(__name__)
 
@@ -69,45 +78,61 @@ class Run:
         """`folder` is the run's own place in the store, where it has one."""
         model = with_pinned_revision(options.data.source, options.model)
         self.options = options = options.model_copy(update={"model": model})
-        self.strategy = strategy = _build_strategy(options)
+        with seeded(options.seed, "factories"):
+            self.strategy = strategy = _build_strategy(options)
+            selection = options.strategy.build_selection()
+            client = options.strategy.build_client() or options.client.build()
         is_pooled = "pooled data" in options.strategy.traits
-        selection = options.strategy.build_selection()
         self._users_selection = None if isinstance(selection, Options) else selection  # Ours keep no state.
         plan = _plan(options, strategy, 1 if is_pooled else shards.clients, draws_uniformly=selection is None)
         self.model_store = open_model_store(
             RunSettings(options, plan, shards.url, is_pooled, device),
-            options.strategy.build_client() or options.client.build(),
+            client,
             executor or InProcess(),
             sums_on_workers(strategy),
             *((saved.state, saved.folder) if saved else (None, None)),
         )
         context = self.model_store.context
-        self.state, self.shards, self.pipeline = self.model_store.state, context.shards, context.pipeline
+        self.state = self.model_store.state
+        self.shards = context.shards
+        self.pipeline = context.pipeline
         self.client_states = ClientStates(folder)
-        self.server = Server(self.model_store, self.client_states)
+        self.server = Server(self.model_store, self.client_states, strategy._averages_over_all)
+        self._hooks = hooks = Hooks(strategy, self.server, self.state, options.seed)
         devices = DeviceOptions(ms_per_example=options.devices.ms_per_example) if is_pooled else options.devices
         fleet = Fleet(devices, self.shards.clients, options.seed)
         self.clock = clock = Clock(self.state, fleet, self.shards.train.sizes, options.seed)
-        self._exchange = Exchange(strategy, self.server, self.model_store, clock, self.client_states)
+        bypass = BypassCheck(options, is_needed=not saved and trains_its_own_way(client))
+        self._exchange = Exchange(hooks, self.model_store, clock, self.client_states, bypass)
         if selection:
             clock.select = Selector(selection, clock, self.model_store, self.client_states, self._exchange.duration_us)
-        self._evaluator = Evaluator(options.evaluation, strategy, self.server, self.model_store)
         self.new_rows = NewRows()
         self._round_is_open = self._evaluation_is_due = False
 
-        strategy.schedule.check(clock, self._exchange.duration_us)
-        copy_class_attributes(strategy)
-        strategy.on_start(self.server)
+        self._exchange.check_schedule()
+        self._start_strategy()
+        if not saved:
+            check_new_run(options.strategy, strategy, self.pipeline, self.shards, self._exchange.duration_us)
+        refuse_endless(options, strategy.schedule, clock, self._exchange.duration_us)
+        scorer = Scorer(options.evaluation, context.setup, options.seed)
+        self._evaluator = Evaluator(options.evaluation, scorer, hooks, self.model_store)
+        self.personal = PersonalModels(options, scorer, hooks, self.model_store, self.client_states)
+        self.main_metric = MainMetric.of(options, [*self._evaluator.names(), *self.personal.names()])
+        self._stop = options.stop.model_copy(update={"target": self._target()})
+        if client and is_users(client.train):
+            bypass.try_client(context, hooks)
+
+    def _start_strategy(self) -> None:
+        """Start the strategy and a user's selection, and give them what a checkpoint holds of theirs."""
+        copy_class_attributes(self.strategy)
+        self._hooks.on_start()
         attributes = dict(self.state.strategy)
         if self._users_selection:
             copy_class_attributes(self._users_selection)
             restore_attributes(self._users_selection, attributes.pop(_SELECTION, {}))
-        restore_attributes(strategy, attributes)
+        restore_attributes(self.strategy, attributes)
         self.client_states.restore(self.state.clients)
         self._attributes()  # Refuses now what a checkpoint could not hold later.
-        refuse_endless(options, strategy.schedule, clock, self._exchange.duration_us)
-        self.personal = PersonalModels(options, strategy, self.server, self.model_store, self.client_states)
-        self._check_target()
 
     def run_rounds(
         self,
@@ -144,7 +169,7 @@ class Run:
         if round.usable_uploads >= self.strategy.schedule.fewest_uploads:
             try:
                 cause = "the strategy made no step"
-                self.strategy.on_round_end(self.server)
+                self._hooks.on_round_end()
             except NothingToReport as error:
                 cause = str(error)
         if not round.server_steps:
@@ -173,7 +198,7 @@ class Run:
         state, round = self.state, self.state.current_round
         evaluation = self._evaluator.evaluate()
         personal, state.personal_scores = self.personal.evaluate()
-        row = self._running_metrics() | evaluation.metrics | evaluation.fairness() | personal
+        row = self._running_metrics() | evaluation.metrics | personal
         if taken := sorted(name for name in row.keys() & round.metrics if name.startswith("client_")):
             raise InputError(f"Your client reports a metric that would replace the history's {taken[0]}. Rename it.")
         row |= round.metrics
@@ -188,7 +213,7 @@ class Run:
     @property
     def ending(self) -> Ending | None:
         budget = self.pipeline.budget
-        return ending_of(self.state, self.options.stop, budget is not None and budget.is_spent(self.state.pipeline))
+        return ending_of(self.state, self._stop, budget is not None and budget.is_spent(self.state.pipeline))
 
     @property
     def progress(self) -> float:
@@ -207,6 +232,11 @@ class Run:
         """The name of the trainer that the run takes, with the reason."""
         trainer, reason = self.model_store.context.chosen_trainer
         return f"{trainer.name} ({reason})"
+
+    @property
+    def head(self) -> str:
+        """The layers of the model's head, for people. Empty where nothing asks for one."""
+        return layers_in_words(self.model_store.context.roles.head)
 
     @property
     def attackers(self) -> Array | None:
@@ -244,7 +274,7 @@ class Run:
 
     def _running_metrics(self) -> dict[str, float]:
         """The columns of the history that need no scoring."""
-        own = self.model_store.metrics() | self.strategy.metrics(self.server)
+        own = self.model_store.metrics() | self._hooks.metrics()
         as_floats = {name: float(value) for name, value in own.items()}
         return totals_row(self.state) | self.pipeline.metrics(self.state.pipeline) | as_floats
 
@@ -252,15 +282,22 @@ class Run:
         """The columns that the history will have."""
         return [*self._evaluator.names(), *self.personal.names(), "train_loss", *self._running_metrics()]
 
-    def _check_target(self) -> None:
-        if not (target := self.options.stop.target):
-            return
+    def _target(self) -> Target | None:
+        """`stop.target`, by the column that it means in this run."""
+        target = self.options.stop.target
+        if not target:
+            return None
         known = self.metric_names()
+        # Where nobody uses the global model, a held-out score is that of the personal ones.
+        metric = next((each for each in (target.metric, f"personal_{target.metric}") if each in known), None)
         may_be_reported = self.model_store.context.client and target.metric.startswith("client_")
-        if target.metric not in known and not may_be_reported:
+        if not metric and not may_be_reported:
             raise InputError(
                 f"stop.target.metric: this run has no '{target.metric}'. {suggestion(target.metric, known)}"
             )
+        is_main = target.metric.endswith(f"_{self.main_metric.name}")
+        direction = target.direction or (self.options.evaluation.direction if is_main else None)
+        return target.model_copy(update={"metric": metric or target.metric, "direction": direction})
 
 
 def _build_strategy(options: Experiment) -> Strategy:

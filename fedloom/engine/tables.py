@@ -26,7 +26,7 @@ class NewRows:
 def count_uploads(state: RunState, round: Round) -> None:
     totals = state.totals
     for row, exact in zip(round.uploads, round.epochs, strict=True):
-        epochs = int(exact) if exact.denominator == 1 else float(exact)
+        epochs = int(exact) if exact.is_integer() else exact
         counter = f"uploads_{row.outcome}"
         setattr(totals, counter, getattr(totals, counter) + 1)
         totals.client_epochs += epochs
@@ -64,7 +64,7 @@ def clients_table(state: RunState, shards: Shards, attackers: Array | None = Non
         "uploads_applied": state.applied,
     }
     if state.client_accuracy is not None:
-        columns["accuracy"] = state.client_accuracy
+        columns["accuracy" if shards.test.offsets[-1] else "estimated_accuracy"] = state.client_accuracy
     columns |= state.personal_scores
     if attackers is not None:
         columns["attacker"] = attackers

@@ -46,6 +46,13 @@ class ModelStore(ABC):
         The store may already have added its update to the round's aggregate.
         """
 
+    def train_now(self, tasks: Sequence[ClientTask], all_count: bool) -> list[ClientResult]:
+        """Train tasks that were just sent, to learn their work. `train_client` later gives the same results.
+
+        `all_count` says that the round will use every upload, however late. Only the dense store runs client methods.
+        """
+        raise NotImplementedError
+
     def add(self, client: int, update: Array, weight: float) -> None:
         """Add an update to the round's aggregate. Only a store that hands out updates is asked to."""
         raise NotImplementedError

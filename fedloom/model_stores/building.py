@@ -46,8 +46,10 @@ def open_model_store(
     module, initializers = build_without_tables(options, shards)
     check_memory(settings, module, client is not None, executor)
     tables = [each.table for each in initializers]
-    _warn_of_missing_tables(options.server, module, tables)
-    roles = TensorRoles.of(module, options.model, client)
+    if not saved:
+        _refuse_missing_tables(options.server, module, tables)
+    head = saved.head if saved else None
+    roles = TensorRoles.of(module, options.model, client, head)
     if options.server.shards:
         sharded = ShardedContext(settings, module, roles, initializers)
         return ShardedStore(sharded, _state(sharded, saved), executor, checkpoint)
@@ -64,22 +66,27 @@ def open_model_store(
 
 
 def _state(context: WorkerContext, saved: RunState | None) -> RunState:
-    weights, buffers, _ = context.initial_model()
+    weights, buffers, _ = context.initial_model(is_new=saved is None)
     if saved and (saved.weights.shape, saved.buffers.shape) != (weights.shape, buffers.shape):
         raise InputError(
             f"The run's checkpoint has {saved.weights.size:,} weights and {saved.buffers.size:,} values of buffers, "
             f"but the model now has {weights.size:,} and {buffers.size:,}. Undo the change to its code."
         )
-    return saved or RunState(
-        weights, buffers, np.zeros(context.shards.clients, np.int32), context.pipeline.initial_state()
-    )
+    if saved:
+        return saved
+    applied = np.zeros(context.shards.clients, np.int32)
+    return RunState(weights, buffers, applied, context.pipeline.initial_state(), head=sorted(context.roles.head))
 
 
-def _warn_of_missing_tables(server: ServerOptions, module: nn.Module, tables: Sequence[EmbeddingTable]) -> None:
+def _refuse_missing_tables(server: ServerOptions, module: nn.Module, tables: Sequence[EmbeddingTable]) -> None:
     optimizers = optimizers_by_parameter(
         server, [name for name, each in module.named_parameters() if each.requires_grad]
     )
     embeddings = {name for name, part in module.named_modules() if isinstance(part, nn.Embedding)}
     for name in sorted(embeddings - {table.module for table in tables}):
-        if isinstance(lazy := optimizers.get(f"{name}.weight"), LazyAdam | Ftrl):
-            log.warning("%s steps every row of %s, since it is sent whole. List it in server.tables.", lazy.type, name)
+        optimizer = optimizers.get(f"{name}.weight")
+        if isinstance(optimizer, LazyAdam | Ftrl):
+            raise InputError(
+                f"{optimizer.type} would step every row of {name}, and not only those that were sent, since "
+                "server.tables does not list it. List it there, or give it another optimizer."
+            )

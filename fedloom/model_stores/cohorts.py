@@ -15,6 +15,8 @@ _SMALL_COHORT = 16
 
 def plan_cohorts(context: WorkerContext, tasks: list[ClientTask]) -> list[Cohort]:
     """Group tasks, largest client first. Attackers share a cohort with the clients whose updates they see."""
+    if not tasks:
+        return []
     by_size = sorted(tasks, key=lambda task: -context.shards.train.sizes[task.client])
     groups = [by_size] if _attack_is_omniscient(context) else _groups(context, by_size)
     return [Cohort(tuple(group)) for group in groups if group]

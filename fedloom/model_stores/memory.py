@@ -47,7 +47,8 @@ def check_memory(settings: RunSettings, module: nn.Module, has_client: bool, exe
     uses.sort(key=lambda use: -use.likely)
     advice = ", or ".join([use.advice for use in uses if use.advice and use.likely][:3])
     model = f"With a model of {sum(each.numel() for each in module.parameters()) / 1e6:,.0f} million weights"
-    if certain > capacity.memory + psutil.swap_memory().total:
+    has_whole_machine = capacity.memory == psutil.virtual_memory().total
+    if certain > capacity.memory + (psutil.swap_memory().total if has_whole_machine else 0):
         raise InputError(
             f"{model}, this run needs at least {certain / 1e9:,.1f} GB of memory, and likely {likely / 1e9:,.1f}. "
             f"This machine has {capacity.memory / 1e9:,.1f}. To need less, {advice}."

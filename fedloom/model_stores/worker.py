@@ -21,14 +21,15 @@ from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
 from fedloom.core.user_errors import error_context
 from fedloom.data.options import DataOptions
+from fedloom.data.own_rows import with_own_rows
 from fedloom.data.ragged import is_ragged
 from fedloom.data.shards import SPLITS, Shards, Split, open_shards
 from fedloom.storage.store import Store
-from fedloom.training.checks import check_model
+from fedloom.training.checks import check_model, check_new_model
 from fedloom.training.choice import choose_trainer
 from fedloom.training.client import Client
 from fedloom.training.initial import initial_module
-from fedloom.training.isolation import is_available, isolated, seed_globals
+from fedloom.training.isolation import is_available, isolated
 from fedloom.training.layout import WeightLayout
 from fedloom.training.local_task import LocalTask
 from fedloom.training.methods import MethodRunner
@@ -112,6 +113,12 @@ class WorkerContext:
         return {name: split for name, split in splits.items() if split}
 
     @cached_property
+    def owned_shards(self) -> Shards:
+        """The shards, in which held-out rows that are common to all have been dealt out to the clients."""
+        data = self.options.data
+        return with_own_rows(self.shards, self.options.seed if data.seed is None else data.seed)
+
+    @cached_property
     def setup(self) -> TrainingSetup:
         setup = self._setup_on(*self._unpacked)
         self._initial = FlatModel(*setup.layout.read(setup.module)) if self.roles.local else None
@@ -150,12 +157,19 @@ class WorkerContext:
         radius = privacy.clipping_radius if is_private and privacy.type == "example" else None
         return choose_trainer(setup, radius, is_pretrained=self.options.model.type == "huggingface")
 
-    def initial_model(self) -> FlatModel:
+    def initial_model(self, is_new: bool) -> FlatModel:
         """On the driver, before any training: check that the model fits the data, and return its first values."""
-        check_model(self.setup, self.shards.train)
+        self._check(self.setup, is_new)
         layout = self.setup.layout
         weights, buffers = layout.read(self.setup.module)
         return FlatModel(weights[: layout.shared.size], buffers[: len(layout.shared.is_counter)])
+
+    def _check(self, setup: TrainingSetup, is_new: bool) -> None:
+        """A run that was stored is not held to what only a new one is refused for, so that it still opens."""
+        if is_new:
+            check_new_model(setup, self.shards.train, trains_rows_alone=self.options.privacy.type == "example")
+        else:
+            check_model(setup, self.shards.train)
 
     def draw_model(self, seed: int) -> FlatModel:
         """The shared part of the model's first values under this seed."""
@@ -213,14 +227,14 @@ class WorkerContext:
     def training(self, tasks: Sequence[ClientTask]) -> Iterator[None]:
         """Isolate the training of these tasks, and name them in any error."""
         where = f"the training of clients {first_few(task.client for task in tasks)} in round {tasks[0].sent_round}"
-        with isolated(self.setup.device), np.errstate(all="ignore"), error_context(where):
+        with isolated(self.setup.device), self.setup.layout.fixed, np.errstate(all="ignore"), error_context(where):
             yield
 
     @contextlib.contextmanager
     def scoring(self, split: str, rows: slice) -> Iterator[None]:
         """Isolate and seed the scoring of these rows, since a model may draw at random even in evaluation mode."""
-        with isolated(device := self.setup.device), error_context(f"the scoring of the {split} rows"):
-            seed_globals(stream(self.options.seed, f"{split} scores", repeat=rows.start), device)
+        with isolated(self.setup.device), self.setup.layout.fixed, error_context(f"the scoring of the {split} rows"):
+            self.setup.seed(stream(self.options.seed, f"{split} scores", repeat=rows.start))
             yield
 
     @property

@@ -37,6 +37,9 @@ class Finetune(Options):
 
     epochs: int | None = Field(None, ge=1, description="For this many epochs.")
     steps: int | None = Field(None, ge=1, description="Or for this many steps.")
+    learning_rate: float | None = Field(
+        None, gt=0, description="Its rate. Default: that of train.optimizer, without train.schedule."
+    )
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

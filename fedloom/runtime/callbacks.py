@@ -24,6 +24,8 @@ class Summary:
     weights_sha256: str | None
     url: str | None
     """The run's page, if MLflow has a server."""
+    main_metric: str | None = None
+    """The metric that leads, without its split. None for a run that was read back from MLflow."""
 
     def as_json(self) -> dict[str, Any]:
         return {

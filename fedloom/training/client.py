@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # Loading the options must not wait for torch.
 class Client:
     """What a client does with its task. Override `train`, and `personal_weights` if it keeps a model of its own.
 
-    Each task gets a copy of this object. What a client must remember goes in `task.state`.
+    Each task gets a deep copy of this object. What a client must remember goes in `task.state`.
     """
 
     def train(self, task: "LocalTask") -> "Model":
@@ -32,4 +32,9 @@ class Client:
 
 def keeps_own_model(client: Client) -> bool:
     """Whether the method's class says what a client's personal model is."""
-    return any("personal_weights" in vars(base) for base in type(client).__mro__ if base is not Client)
+    return type(client).personal_weights is not Client.personal_weights
+
+
+def trains_its_own_way(client: Client | None) -> bool:
+    """Whether a task's work is known only once the client has done it."""
+    return client is not None and type(client).train is not Client.train

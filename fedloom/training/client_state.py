@@ -12,7 +12,8 @@ from fedloom.core.numeric import Array
 from fedloom.training.setup import TrainingSetup
 from fedloom.training.weights import Weights, as_flat, as_weights
 
-# A stored name is own/KIND/KEY, or own/dict/KEY/NAME. Checkpoints hold these names.
+# A stored name is own/KIND/KEY, or own/dict/KEY/NAME. A kind such as tensor:bfloat16 names a dtype that NumPy lacks.
+# Checkpoints hold these names.
 _PREFIX = "own/"
 
 
@@ -24,9 +25,13 @@ def encode_state(state: Mapping[str, Any]) -> dict[str, Array]:
         if isinstance(value, Weights):
             arrays[f"weights/{key}"], arrays[f"buffers/{key}"], _ = as_flat(value)
         elif isinstance(value, Mapping) and all(isinstance(each, Tensor) for each in value.values()):
-            arrays |= {f"dict/{key}/{name}": as_array(each) for name, each in value.items()}
-        elif isinstance(value, Tensor | np.ndarray | np.number | int | float):
-            kind = "tensor" if isinstance(value, Tensor) else "array" if isinstance(value, np.ndarray) else "number"
+            if not all(isinstance(name, str) for name in value):
+                raise InputError(f"task.state['{key}']: a dict's keys are kept as text, so make them text.")
+            arrays |= {f"{_kind('dict', each)}/{key}/{name}": as_array(each) for name, each in value.items()}
+        elif isinstance(value, Tensor):
+            arrays[f"{_kind('tensor', value)}/{key}"] = as_array(value)
+        elif isinstance(value, np.ndarray | np.number | np.bool_ | int | float):
+            kind = "array" if isinstance(value, np.ndarray) else "number"
             arrays[f"{kind}/{key}"] = as_array(value)
         else:
             raise InputError(
@@ -40,17 +45,22 @@ def decode_state(arrays: Mapping[str, Array], setup: TrainingSetup) -> dict[str,
     """The `task.state` that these arrays hold. It is a copy, since they may belong to a task that is tried again."""
     state: dict[str, Any] = {}
     for name, array in arrays.items():
-        match name.split("/", 3) if name.startswith(_PREFIX) else None:
-            case [_, "weights", key]:
+        if not name.startswith(_PREFIX):
+            continue
+        _, full_kind, *place = name.split("/", 3)
+        kind, _, narrow = full_kind.partition(":")
+        dtype = getattr(torch, narrow) if narrow else None
+        match [kind, *place]:
+            case ["weights", key]:
                 buffers = arrays[f"{_PREFIX}buffers/{key}"]
                 state[key] = as_weights(setup.layout, array.copy(), buffers.copy(), setup.device)
-            case [_, "dict", key, inner]:
-                state.setdefault(key, {})[inner] = torch.tensor(array, device=setup.device)
-            case [_, "tensor", key]:
-                state[key] = torch.tensor(array, device=setup.device)
-            case [_, "array", key]:
+            case ["dict", key, inner]:
+                state.setdefault(key, {})[inner] = torch.tensor(array, dtype=dtype, device=setup.device)
+            case ["tensor", key]:
+                state[key] = torch.tensor(array, dtype=dtype, device=setup.device)
+            case ["array", key]:
                 state[key] = array.copy()
-            case [_, "number", key]:
+            case ["number", key]:
                 state[key] = array.item()
     return state
 
@@ -61,4 +71,21 @@ def without_own(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def as_array(value: Any) -> Array:
-    return np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
+    """A copy of a number, an array or a tensor."""
+    return np.array(as_numpy(value) if isinstance(value, Tensor) else value)
+
+
+def as_numpy(tensor: Tensor) -> Array:
+    """A tensor's values, perhaps in its own memory. A dtype that NumPy lacks becomes float32, exactly."""
+    values = tensor.detach().cpu()
+    return (values.float() if dtype_that_numpy_lacks(values) else values).numpy()
+
+
+def dtype_that_numpy_lacks(tensor: Tensor) -> str | None:
+    is_lacking = tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64)
+    return str(tensor.dtype).removeprefix("torch.") if is_lacking else None
+
+
+def _kind(name: str, tensor: Tensor) -> str:
+    dtype = dtype_that_numpy_lacks(tensor)
+    return f"{name}:{dtype}" if dtype else name

@@ -4,61 +4,82 @@ A method is written for one client, as ordinary blocking code. Each client's run
 `task.fit`. Once all have paused or ended, their fits train together, as one cohort of the run's trainer.
 """
 
+import contextlib
 import copy
+import inspect
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
 
 from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.options import Options
 from fedloom.core.user_errors import error_context
-from fedloom.training.client import Client
-from fedloom.training.isolation import seed_globals
+from fedloom.training.client import Client, trains_its_own_way
+from fedloom.training.lending import Loan, ModulePool
 from fedloom.training.local_task import LocalTask
-from fedloom.training.scratch import allowing_one_row
+from fedloom.training.python_state.fixed import FixedState
 from fedloom.training.setup import Trainer, TrainingSetup
+from fedloom.training.work import WorkMeter, metering, size_of
 
 T = TypeVar("T")
 
+_MUTABLE = (list, dict, set, deque, np.ndarray, Tensor)
 
-@dataclass
+
 class MethodRunner:
     """Runs a method's tasks on one worker, and lends them modules."""
 
-    client: Client
-    setup: TrainingSetup
-    head: frozenset[str]
-    trainer_for: Callable[[bool], Trainer]
-    """The trainer of a personal model, given true, or of the model that is uploaded."""
-    copy_setup: Callable[[], TrainingSetup]
-    _idle: list[TrainingSetup] = field(default_factory=list)
-    _lent: dict[Any, list[TrainingSetup]] = field(default_factory=dict)
+    def __init__(
+        self,
+        client: Client,
+        setup: TrainingSetup,
+        head: frozenset[str],
+        trainer_for: Callable[[bool], Trainer],
+        copy_setup: Callable[[], TrainingSetup],
+    ) -> None:
+        """`trainer_for` gives the trainer of a personal model, given true, or of the model that is uploaded."""
+        self.setup = setup
+        self.head = head
+        self._client = client
+        self._trainer_for = trainer_for
+        self._modules = ModulePool(copy_setup)
+        self._model_size = size_of(setup.module)
+        self._loans: dict[Any, list[Loan]] = {}
+        self._meters: dict[Any, WorkMeter] = {}
+        self._clients_globals = FixedState(nn.Module(), ())
+        """What the client's code keeps in its module and its class, which would outlive a cohort on this worker."""
+        if not isinstance(client, Options):
+            copy_class_attributes(client)
+            self._clients_globals.include("client", type(client))
 
     def run(self, tasks: Sequence[ClientTask], work: Callable[[Client, LocalTask], T]) -> list[T]:
         """Call `work` for each task, and return what each call returns."""
         results: dict[ClientTask, T] = {}
 
         def do(task: ClientTask) -> None:
-            try:
-                with error_context(f"the work of client {task.client} in round {task.sent_round}"):
-                    results[task] = work(copy.copy(self.client), LocalTask(task, self))
-            finally:
-                self._idle += self._lent.pop(getcurrent(), [])
+            meter = self._meters[getcurrent()] = WorkMeter(self._model_size)
+            loans = self._loans[getcurrent()] = []
+            with error_context(f"the work of client {task.client} in round {task.sent_round}"):
+                results[task] = work(copy.deepcopy(self._client), LocalTask(task, self, meter))
+                for loan in loans:
+                    self._modules.give_back(loan)
 
         # Each unfinished task's greenlet, and what it is to be resumed with.
         waiting: dict[ClientTask, tuple[Any, Any]] = {task: (greenlet(do), task) for task in tasks}
         pauses = 0
-        while waiting:
-            asked = {}
-            for task, (coroutine, answer) in waiting.items():
-                # Seeded anew after every pause, so that no client's draws depend on its cohort.
-                seed_globals(task.random(f"torch after fit {pauses}" if pauses else "torch"), self.setup.device)
-                with torch.enable_grad():
-                    if request := coroutine.switch(answer):
-                        asked[task] = coroutine, *request
-            waiting, pauses = self._train(asked), pauses + 1
+        try:
+            with self._clients_globals:
+                while waiting:
+                    waiting = self._train(self._resume(waiting, pauses))
+                    pauses += 1
+        finally:
+            self._meters.clear()
+            self._loans.clear()
         return [results[task] for task in tasks]
 
     def fit(self, task: ClientTask, is_personal: bool) -> ClientResult:
@@ -68,16 +89,38 @@ class MethodRunner:
         return result
 
     def borrow_module(self) -> TrainingSetup:
-        if not self._idle:
-            self._idle.append(self.copy_setup())
-            allowing_one_row(self._idle[0].module)
-        setup = self._idle.pop()
-        self._lent.setdefault(getcurrent(), []).append(setup)
-        return setup
+        # Or a new copy would take what another task left in the globals for their first values.
+        self.setup.layout.fixed.restore()
+        loan = self._modules.borrow()
+        self._loans[getcurrent()].append(loan)
+        return loan.setup
+
+    def _resume(
+        self, waiting: dict[ClientTask, tuple[Any, Any]], pauses: int
+    ) -> dict[ClientTask, tuple[Any, ClientTask, bool]]:
+        """Let each client go on until it ends or asks for a fit, and return those that ask."""
+        asked = {}
+        is_metered = trains_its_own_way(self._client)
+        with metering(lambda: self._meters.get(getcurrent())) if is_metered else contextlib.nullcontext():
+            for task, (coroutine, answer) in waiting.items():
+                # Seeded anew after every pause, so that no client's draws depend on its cohort.
+                self.setup.layout.fixed.restore()
+                self.setup.seed(task.random(f"torch after fit {pauses}" if pauses else "torch"))
+                with torch.enable_grad():
+                    if request := coroutine.switch(answer):
+                        asked[task] = coroutine, *request
+        return asked
 
     def _train(self, asked: dict[ClientTask, tuple[Any, ClientTask, bool]]) -> dict[ClientTask, tuple[Any, Any]]:
         trained: dict[ClientTask, ClientResult] = {}
         for is_personal in False, True:
             if fits := [fit for _, fit, kind in asked.values() if kind == is_personal]:
-                trained |= dict(zip(fits, self.trainer_for(is_personal).train(fits), strict=True))
+                trained |= dict(zip(fits, self._trainer_for(is_personal).train(fits), strict=True))
         return {task: (coroutine, trained[fit]) for task, (coroutine, fit, _) in asked.items()}
+
+
+def copy_class_attributes(owner: object) -> None:
+    """Copy mutable class attributes to the instance. A `seen = {}` would otherwise be shared by all instances."""
+    for name, value in inspect.getmembers(type(owner)):
+        if isinstance(value, _MUTABLE) and not name.startswith("__"):
+            vars(owner).setdefault(name, copy.deepcopy(value))

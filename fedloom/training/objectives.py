@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from fedloom.data.shards import Spec
 
 METRICS_BY_LABEL = ("auc", "macro_f1")
 """The built-in metrics that need the outputs of all rows at once."""
+
+_ROUNDING_OF_A_SUM = 0.01  # Enough for a softmax in bfloat16.
 
 
 @dataclass(frozen=True)
@@ -60,25 +62,29 @@ class Objective(ABC):
         """For each row and label: the model's score, whether it says yes, and whether yes is right."""
         raise NotImplementedError
 
-    def metric(
-        self, name: str, mean_score: float, loss: float, by_label: Callable[[], tuple[Array, ...]] = tuple
-    ) -> float:
-        """One of the built-in metrics, over a whole held-out set. Those by label are the mean over the labels."""
-        match name:
-            case "auc":
-                scores, _, truth = by_label()
-                columns = slice(1, 2) if self.spec.task == "classification" and self.spec.outputs == 2 else slice(None)
-                areas = np.array(list(map(area_under_curve, scores.T[columns], truth.T[columns])))
-                return float(np.mean(areas[~np.isnan(areas)])) if not np.isnan(areas).all() else math.nan
-            case "macro_f1":
-                _, said, truth = by_label()
-                right, either = (said & truth).sum(0), said.sum(0) + truth.sum(0)
-                return float(np.mean(2 * right[either > 0] / either[either > 0])) if either.any() else math.nan
-            case "rmse":
-                return math.sqrt(mean_score)
-            case "perplexity":
-                return float(np.exp(loss))
-        return loss if name == "loss" else mean_score
+    def are_finite(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Whether the outputs that count are numbers. A logit of −∞ is one: it rules its class out."""
+        return bool(outputs.amax() < math.inf)
+
+    def surprise(self, outputs: Tensor, targets: Tensor) -> float | None:
+        """Σ −log p(target) over a batch, for an objective that has a perplexity."""
+        return None
+
+    def auc(self, outputs: Tensor, targets: Array, threshold: float) -> float:
+        """The area under the ROC curve, as the mean over the labels that have one."""
+        scores, _, truth = self.by_label(outputs, targets, threshold)
+        is_binary = self.spec.task == "classification" and self.spec.outputs == 2
+        columns = slice(1, 2) if is_binary else slice(None)
+        areas = np.array(list(map(area_under_curve, scores.T[columns], truth.T[columns])))
+        known = areas[~np.isnan(areas)]
+        return float(known.mean()) if len(known) else math.nan
+
+    def macro_f1(self, outputs: Tensor, targets: Array, threshold: float) -> float:
+        """The F1 score, as the mean over the labels that are predicted or true for some row."""
+        _, said, truth = self.by_label(outputs, targets, threshold)
+        right = (said & truth).sum(0)
+        either = said.sum(0) + truth.sum(0)
+        return float(np.mean(2 * right[either > 0] / either[either > 0])) if either.any() else math.nan
 
     @abstractmethod
     def random_targets(self, random: np.random.Generator, rows: tuple[int, ...]) -> Array:
@@ -117,7 +123,7 @@ class Classification(Objective):
     def by_label(self, outputs: Tensor, targets: Array, threshold: float) -> tuple[Array, Array, Array]:
         logits, labels = self.logits(outputs, threshold), np.arange(self.spec.outputs)
         # Of two classes the margin ranks as the probability does, and never saturates.
-        scores = logits - logits[:, :1] if self.spec.outputs == 2 else logits.double().log_softmax(1)
+        scores = logits - logits[:, :1] if self.spec.outputs == 2 else log_probabilities(logits.double())
         return scores[:, labels].numpy(), logits.argmax(1).numpy()[:, None] == labels, targets[:, None] == labels
 
     def random_targets(self, random: np.random.Generator, rows: tuple[int, ...]) -> Array:
@@ -141,6 +147,13 @@ class NextToken(Classification):
 
     def row_weights(self, targets: Tensor) -> Array:
         return (targets != IGNORED).sum(1).cpu().numpy()
+
+    def are_finite(self, outputs: Tensor, targets: Tensor) -> bool:
+        return bool(((outputs.amax(-1) < math.inf) | (targets == IGNORED)).all())
+
+    def surprise(self, outputs: Tensor, targets: Tensor) -> float:
+        by_position = log_probabilities(outputs.flatten(0, -2))
+        return float(functional.nll_loss(by_position, targets.flatten(), reduction="sum"))
 
     def random_targets(self, random: np.random.Generator, rows: tuple[int, ...]) -> Array:
         return super().random_targets(random, (*rows, *self.spec.input_shape))
@@ -191,6 +204,9 @@ class Regression(Objective):
     def fits(self, outputs: Tensor, targets: Tensor, has_own_loss: bool) -> bool:
         return outputs.numel() == targets.numel()
 
+    def are_finite(self, outputs: Tensor, targets: Tensor) -> bool:
+        return bool(outputs.isfinite().all())
+
     def row_scores(self, outputs: Tensor, targets: Tensor, threshold: float) -> Tensor:
         return (outputs.reshape(targets.shape) - targets).square().reshape(len(targets), -1).mean(1)
 
@@ -214,6 +230,20 @@ def main_output(outputs: Any) -> Any:
     if hasattr(outputs, "logits"):
         return outputs.logits
     return main_output(outputs[0]) if isinstance(outputs, tuple | list) and outputs else outputs
+
+
+def log_probabilities(outputs: Tensor) -> Tensor:
+    """The log of each class's probability, from outputs [rows, classes] that are logits or already probabilities."""
+    return outputs.log() if are_probabilities(outputs) else outputs.log_softmax(1)
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    """Whether outputs [rows, classes] are those of a softmax."""
+    # The first row alone nearly always settles it.
+    return all(
+        bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < _ROUNDING_OF_A_SUM).all())
+        for rows in (outputs[:1], outputs)
+    )
 
 
 def area_under_curve(margins: Array, is_positive: Array) -> float:

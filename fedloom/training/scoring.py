@@ -15,9 +15,12 @@ from fedloom.core.numeric import Array
 from fedloom.data.ragged import padded_size
 from fedloom.training.objectives import main_output
 from fedloom.training.setup import TrainingSetup
+from fedloom.training.targets import Paired
 
 _NUMBERS_PER_BATCH = 2**17
 _PADDED_ROWS_PER_BATCH = 64
+# Beyond this, as with a language model, the user's loss is the mean over batches.
+_MOST_OUTPUTS_FOR_A_LOSS = 2**26
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Scores:
     """The output that is scored, if a metric needs it."""
     all_outputs: Any
     """All that the model returned, if the user's loss needs it and it has an entry for each row."""
+    surprise: float = 0.0
+    """Σ −log p(target), where the objective has a perplexity."""
+    is_finite: bool = True
+    """False if the model gave an output that is no number. It then has no score."""
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -49,7 +56,14 @@ class Scores:
             parts[0].threshold,
             join([part.outputs for part in parts]),
             join([part.all_outputs for part in parts]),
+            sum(part.surprise for part in parts),
+            all(part.is_finite for part in parts),
         )
+
+    @property
+    def kept_outputs(self) -> Tensor:
+        assert self.outputs is not None
+        return self.outputs
 
     @property
     def weight(self) -> int:
@@ -59,35 +73,58 @@ class Scores:
     def score_sum(self) -> float:
         return float((self.by_row.astype(np.float64) * self.weights).sum())
 
-    def loss(self, setup: TrainingSetup, y: Array) -> float:
+    def loss(self, setup: TrainingSetup, y: Array, in_own_units: bool = True) -> float:
         """The loss of all rows as one batch. A user's loss, such as one that weights classes, need be no plain mean."""
         if self.all_outputs is None:
             return self.loss_sum / max(self.weight, 1)
         with torch.no_grad():
             outputs = tree_map_only(Tensor, lambda each: each.to(setup.device), self.all_outputs)
-            return float(setup.loss(outputs, setup.targets(y)))
+            return float(setup.loss(outputs, setup.targets(y, in_own_units)))
+
+
+def needs_outputs_for_loss(setup: TrainingSetup, y: Array) -> bool:
+    """Whether the loss over these targets is taken of all their outputs at once, as a user's is."""
+    return setup.own_loss is not None and padded_size(y) * setup.spec.outputs <= _MOST_OUTPUTS_FOR_A_LOSS
 
 
 @torch.no_grad()
-def score(setup: TrainingSetup, x: Array, y: Array, keep_outputs: bool) -> Scores:
-    """Score `setup.module`, with the weights that it holds, on these rows."""
-    spec, parts, threshold = setup.spec, [], None
+def score(setup: TrainingSetup, x: Array, y: Array, keep_outputs: bool, in_own_units: bool = True) -> Scores:
+    """Score `setup.module` on these rows, in the targets' own units or in those of training."""
+    spec = setup.spec
     setup.module.eval()
     widest = max(math.prod(spec.input_shape), padded_size(y) // max(len(y), 1) * spec.outputs)
     batch = min(max(_NUMBERS_PER_BATCH // widest, 4), _PADDED_ROWS_PER_BATCH if setup.pads else 1024)
+    parts: list[Scores] = []
     for start in range(0, len(y), batch):
-        targets = setup.targets(y[start : start + batch])
+        targets = setup.targets(y[start : start + batch], in_own_units)
         outputs = tree_map_only(Tensor, _widened, setup.forward(x[start : start + batch]))
-        if threshold is None:
-            threshold = _threshold(setup, outputs, targets)
-        main = main_output(outputs)
-        by_row = setup.objective.row_scores(main, targets, threshold).cpu().numpy()
-        weights = setup.objective.row_weights(targets)
-        loss_sum = float(setup.loss(outputs, targets)) * int(weights.sum()) if weights.any() else 0.0
-        kept = main.cpu() if keep_outputs else None
-        whole = _by_row(outputs, len(targets)) if keep_outputs and setup.own_loss is not None else None
-        parts.append(Scores(loss_sum, by_row, weights, threshold, kept, whole))
+        if in_own_units:
+            outputs = setup.target_view.in_own_units(outputs)
+        plain = setup.target_view.plain(targets)
+        if not setup.objective.are_finite(main_output(outputs), plain):
+            return _not_finite(len(y))
+        threshold = parts[0].threshold if parts else _threshold(setup, outputs, plain)
+        parts.append(_score_batch(setup, outputs, targets, threshold, keep_outputs))
     return Scores.joined(parts)
+
+
+def _score_batch(setup: TrainingSetup, outputs: Any, targets: Tensor, threshold: float, keep_outputs: bool) -> Scores:
+    objective = setup.objective
+    main = main_output(outputs)
+    plain = setup.target_view.plain(targets)
+    weights = objective.row_weights(plain)
+    by_row = objective.row_scores(main, plain, threshold).cpu().numpy()
+    surprise = objective.surprise(main, plain) or 0.0
+    loss_sum = float(setup.loss(outputs, targets)) * int(weights.sum()) if weights.any() else 0.0
+    kept = main.cpu() if keep_outputs else None
+    whole = _by_row(outputs, len(targets)) if keep_outputs and setup.own_loss is not None else None
+    return Scores(loss_sum, by_row, weights, threshold, kept, whole, surprise)
+
+
+def _not_finite(rows: int) -> Scores:
+    return Scores(
+        math.nan, np.full(rows, np.nan, np.float32), np.ones(rows, np.int64), 0.0, None, None, is_finite=False
+    )
 
 
 def _widened(output: Tensor) -> Tensor:
@@ -121,14 +158,20 @@ def _threshold(setup: TrainingSetup, outputs: Any, targets: Tensor) -> float:
         return 0.0
     # On the CPU, since a GPU does not recover from a failed assertion.
     loss = copy.deepcopy(setup.own_loss).cpu() if isinstance(setup.own_loss, nn.Module) else setup.own_loss
+    view = setup.target_view
 
     def loss_at(value: float) -> float:
         probe = tree_map_only(
             Tensor, lambda each: (torch.full_like(each, value) if each is main else each).cpu(), outputs
         )
-        return float(loss(probe, torch.zeros_like(targets).cpu()))
+        return float(Paired(loss, view)(probe, view.given(torch.zeros_like(targets).cpu())))
 
     try:
-        return 0.0 if loss_at(-0.5) < loss_at(0.0) else 0.5
+        below = loss_at(-0.5)
+        at_zero = loss_at(0.0)
     except (RuntimeError, ValueError):
         return 0.5
+    if below == at_zero:
+        # A loss such as Dice is the same for all outputs if no answer is yes, so only their range can tell.
+        return 0.5 if bool(((main >= 0) & (main <= 1)).all()) else 0.0
+    return 0.0 if below < at_zero else 0.5

@@ -16,11 +16,12 @@ from fedloom.data.ragged import IGNORED, is_ragged, padded, padded_ids
 from fedloom.data.shards import Spec
 from fedloom.models.images import ImageLayout
 from fedloom.training.augmentation import DRAWS_PER_ROW, ImageAugmentation
-from fedloom.training.isolation import widest_float
+from fedloom.training.isolation import seed_globals, widest_float
 from fedloom.training.layout import WeightLayout
 from fedloom.training.objectives import Objective, main_output, objective_for
 from fedloom.training.options import TrainOptions
-from fedloom.training.scratch import allowing_one_row
+from fedloom.training.scratch import outputs_of_one_row
+from fedloom.training.targets import Paired, TargetView
 
 Loss = Callable[[Any, Tensor], Tensor]
 Inputs = Tensor | Mapping[str, Tensor]
@@ -49,6 +50,17 @@ class TrainingSetup:
     stands_in: bool = False
     """Whether this is on a driver without a GPU, whose CPU only checks and plans what the workers' GPUs train."""
 
+    def __post_init__(self) -> None:
+        if self.own_loss is not None:
+            self.layout.fixed.include("train.loss", self.own_loss)
+        for augmentation in self.own_augmentations:
+            self.layout.fixed.include("train.augment", augmentation)
+
+    def seed(self, random: np.random.Generator) -> None:
+        """Seed the global generators, and those of the user's own code. Call it under `isolated`."""
+        seed_globals(random, self.device)
+        self.layout.fixed.seed(random)
+
     @property
     def trains_on_cpu(self) -> bool:
         return self.device.type == "cpu" and not self.stands_in
@@ -61,11 +73,19 @@ class TrainingSetup:
     def objective(self) -> Objective:
         return objective_for(self.spec)
 
+    @cached_property
+    def target_view(self) -> TargetView:
+        return TargetView(self.spec, has_own_loss=self.own_loss is not None)
+
+    @cached_property
+    def _paired_loss(self) -> Loss | None:
+        return None if self.own_loss is None else Paired(self.own_loss, self.target_view)
+
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         """A batch's mean loss. The user's loss is given all of the model's outputs."""
-        if self.own_loss is None:
-            return self.objective.loss(main_output(outputs), targets)
-        return self.own_loss(outputs, targets)
+        if self._paired_loss is None:
+            return self.target_view.built_in_loss(self.objective.loss, main_output(outputs), targets)
+        return self._paired_loss(outputs, targets)
 
     def train_mode(self) -> nn.Module:
         """The module in training mode, but for the layers whose buffers are all frozen."""
@@ -85,8 +105,8 @@ class TrainingSetup:
 
     def forward(self, x: Array) -> Any:
         """The module's outputs for some stored rows."""
-        with allowing_one_row(self.module, len(x)):
-            return call_model(self.module, self.inputs(x))
+        inputs = self.inputs(x)
+        return outputs_of_one_row(self.module, inputs) if len(x) == 1 else call_model(self.module, inputs)
 
     def augmented(self, inputs: Tensor, draws: Array) -> Tensor:
         """A batch after `train.augment`, given the uniform draws [rows, augmentations, 2] of its rows."""
@@ -128,8 +148,13 @@ class TrainingSetup:
         x = rows.float() if self.divisor == 1 else rows.float().div_(self.divisor)
         return x.sub_(self._mean_and_std[0]).div_(self._mean_and_std[1]) if self.normalization else x
 
-    def targets(self, y: Array) -> Tensor:
-        """Stored targets as the loss takes them, on the device."""
+    def targets(self, y: Array, in_own_units: bool = False) -> Tensor:
+        """Stored targets in the form in which the user gave them, and by default in the units of training."""
+        plain = self.plain_targets(y)
+        return self.target_view.given(plain if in_own_units else self.target_view.standardized(plain))
+
+    def plain_targets(self, y: Array) -> Tensor:
+        """Stored targets as the objective takes them, on the device."""
         return self.objective.targets(torch.tensor(padded(y, IGNORED)[0] if is_ragged(y) else y, device=self.device))
 
 

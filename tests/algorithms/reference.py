@@ -41,6 +41,7 @@ class World:
         self.p = self.n / self.n.sum()
         self.dropout_rate, self.broken, self.mu = dropout_rate, broken, mu
         self.start = np.zeros((3, 5))
+        self.passes = STEPS  # over a client's rows in a task. One without a gradient is a third.
         self.now, self.busy, self.log = 0, {}, []
 
     def rounds(self, count):
@@ -71,7 +72,7 @@ class World:
             w = w - RATE * (self.gradient(w, client) + self.mu * (w - model) + correction)
         drops = stream(0, "dropout", self.round, client, self.sent.count(client)).random() < self.dropout_rate
         fails = "dropped" if drops else "rejected" if client in self.broken else None
-        due = self.now + STEPS * tiny.SIZES[client] + DELAYS_MS[client]
+        due = self.now + round(self.passes * tiny.SIZES[client], 3) + DELAYS_MS[client]
         self.busy[client] = ClientTask(client, self.round, self.now, due, fails, w, w - model)
         self.sent.append(client)
 
@@ -85,7 +86,8 @@ class World:
         self.now, staleness = task.due, self.round - task.round
         if staleness and not takes_late and task.fails != "dropped":
             task.fails = "discarded"
-        self.log.append((task.client, task.round, task.sent, self.round, self.now, staleness, task.fails or "applied"))
+        outcome = task.fails or "applied"
+        self.log.append((task.client, task.round, round(task.sent), self.round, round(self.now), staleness, outcome))
         return task, staleness
 
     def replies(self, enough=None, deadline=None):

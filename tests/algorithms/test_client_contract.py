@@ -176,18 +176,25 @@ def test_peers_can_be_scored_on_their_own_rows_alone():
         for flag in (True, False)
     )
     assert own["personal_test_accuracy"].equals(both["personal_test_accuracy"])
-    assert own["test_loss"].equals(both["averaged_test_loss"])
+    assert both["test_loss"].notna().all()
+    assert own["test_loss"].isna().all()
 
 
-def test_clients_without_test_rows_are_told_how_to_get_some(caplog):
-    fedloom.simulate(options({"client": "Ditto", "data.test_set": "shared"}))
-    assert "Set data.test_set to matched" in caplog.text
+def test_a_common_test_set_is_dealt_out_for_personal_models_as_matched_deals_it():
+    shared, matched = (
+        fedloom.simulate(options({"client": "Ditto", "data.test_set": each})) for each in ("shared", "matched")
+    )
+    personal = shared.history.filter(like="personal_")
+    assert "personal_test_accuracy" in personal
+    assert personal.equals(matched.history.filter(like="personal_"))
+    assert shared.clients["personal_accuracy"].equals(matched.clients["personal_accuracy"])
 
 
 def test_the_terminal_shows_the_personal_models_scores():
-    row = fedloom.simulate(options({"client": "FedPer"})).history.iloc[-1].to_dict()
+    row = fedloom.simulate(options({"client": "Ditto", "evaluation.metrics": ["macro_f1"]})).history.iloc[-1].to_dict()
     assert row["personal_test_accuracy"] != row["test_accuracy"]
-    assert _leading_scores(row, "test").startswith(f"personal accuracy {row['personal_test_accuracy']:.2%}")
+    assert _leading_scores(row, "test", "accuracy").startswith(f"personal accuracy {row['personal_test_accuracy']:.2%}")
+    assert _leading_scores(row, "test", "macro_f1").startswith(f"personal macro_f1 {row['personal_test_macro_f1']:.4f}")
 
 
 def test_fedlc_leaves_out_the_positions_that_do_not_count():
@@ -214,7 +221,7 @@ def client_that(train):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"evaluation.finetune.steps": 1, "data.test_set": "shared"}, r"Set data\.test_set to matched"),
+        ({"evaluation.main": "auc"}, "this run scores only accuracy, loss"),
         ({"client": "FedPer", "model": "linear"}, "needs a body and a head"),
         ({"client": "FedBN", "model": "mlp"}, "the model has none"),
         ({"model.local": ["head"]}, r"model\.local: .* matches 'head'"),

@@ -232,6 +232,8 @@ def test_without_its_term_a_method_is_standard_training(client, overrides):
     "overrides", [{"model": "mlp"}, NORMALIZED | {"train": {"optimizer": "adam", "keep_state": True}}]
 )
 def test_the_global_model_beside_a_personal_one_is_fedavgs_to_the_bit(client, overrides):
+    if client == "APFL":  # Its loop is a plain one, whose sums have another order than a cohort's.
+        overrides = overrides | {"train.trainer": "plain"}
     assert simulate(client, overrides).weights_sha256 == simulate("standard", overrides).weights_sha256
 
 

@@ -57,6 +57,7 @@ def fedexp(world, fewest, epsilon):
 
 
 def qfedavg(world, fewest, q):
+    world.passes += 1 / 3
     w = world.start.copy()
     for replies in rounds(world, fewest, w):
         each = [(world.loss(w, task.client) + 1e-10, -task.delta / ref.RATE) for task in replies]
@@ -65,6 +66,7 @@ def qfedavg(world, fewest, q):
 
 
 def pfedme(world, fewest, strength, inner_steps, inner_rate, beta, personal=None):
+    world.passes *= inner_steps
     w, personal = world.start.copy(), {} if personal is None else personal
     for replies in rounds(world, fewest, w):
         trained = []
@@ -189,6 +191,7 @@ def test_ifca_averages_each_cluster_over_those_who_chose_it():
     models = [np.c_[flat[:12].reshape(3, 4), flat[12:]].astype(float) for flat in run.strategy.weights]
     world = opposed_world()
     world.dropout_rate = 0.2
+    world.passes += len(models) / 3
 
     def best(client):
         return int(np.argmin([world.loss(model, client) for model in models]))
@@ -279,6 +282,7 @@ def test_fedproto_averages_each_class_by_its_counts():
 )
 def test_it_reduces_to_fedavg(strategy, overrides):
     overrides = overrides | {"model": {"type": "python", "factory": "tests.tiny:normalized", "init": "default"}}
+    overrides["devices.ms_per_example"] = 0  # Some take a pass more.
     ours, fedavg = (simulate(HALF | each, 4, overrides) for each in (strategy, {}))
     torch.testing.assert_close(ours.weights, fedavg.weights, atol=1e-5, rtol=0)
     assert ours.uploads.equals(fedavg.uploads)

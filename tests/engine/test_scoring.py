@@ -3,7 +3,7 @@ import pytest
 import scipy.stats
 
 import fedloom
-from fedloom.engine.evaluation import Evaluation
+from fedloom.engine.scorer import worst_decile
 from fedloom.training.objectives import area_under_curve
 from tests.tiny import blobs, experiment
 
@@ -16,11 +16,10 @@ def test_auc_is_mann_whitneys_statistic_with_ties():
     assert area_under_curve(margins, positive) == pytest.approx(u / positive.sum() / (~positive).sum())
 
 
-def test_the_worst_decile_is_the_mean_of_the_worst_tenth_of_those_with_test_rows():
-    accuracy = np.array([np.nan, *np.arange(20)[::-1] / 100])
-    assert Evaluation({}, accuracy).fairness() == pytest.approx(
-        {"client_accuracy_mean": 0.095, "client_accuracy_worst_decile": 0.005}
-    )
+def test_the_worst_decile_is_the_mean_of_the_worst_tenth():
+    values = np.arange(20)[::-1] / 100
+    assert worst_decile(values, lower_is_better=False) == pytest.approx(0.005)
+    assert worst_decile(values, lower_is_better=True) == pytest.approx(0.185)
 
 
 def one_label_each():
@@ -33,14 +32,16 @@ def held_out_per_client():
     return fedloom.Data(data.train, clients=data.clients)
 
 
-@pytest.mark.parametrize("source", ["one_label_each", "held_out_per_client"])
-def test_a_model_that_always_says_class_0_serves_only_its_client(source):
+@pytest.mark.parametrize(
+    ("source", "column"), [("one_label_each", "estimated_accuracy"), ("held_out_per_client", "accuracy")]
+)
+def test_a_model_that_always_says_class_0_serves_only_its_client(source, column):
     overrides = {
         "data.source.factory": f"{__name__}:{source}",
         "model.init": "zeros",
         "train.optimizer.learning_rate": 0,
     }
-    assert list(fedloom.simulate(experiment(overrides)).clients["accuracy"]) == [1, 0, 0]
+    assert list(fedloom.simulate(experiment(overrides)).clients[column]) == [1, 0, 0]
 
 
 def lines():

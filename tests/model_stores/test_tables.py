@@ -127,6 +127,7 @@ def test_zeros_start_the_tables_at_zero_too():
     assert not tiny.flat(result.weights).any()
 
 
-def test_a_lazy_optimizer_on_an_embedding_that_is_no_table_is_pointed_out(caplog):
-    tiny.start(experiment(summed([]) | {"server.optimizer": "lazy_adam"}))
-    assert "lazy_adam steps every row of table" in caplog.text
+@pytest.mark.parametrize("optimizer", ["lazy_adam", "ftrl"])
+def test_a_lazy_optimizer_on_an_embedding_that_is_no_table_is_refused(optimizer):
+    with pytest.raises(InputError, match=f"{optimizer} would step every row of table"):
+        tiny.start(experiment(summed([]) | {"server.optimizer": optimizer}))

@@ -28,7 +28,7 @@ class Apfl(Method):
 
         alpha, v = task.state.get("alpha", self.alpha), task.state.get("own", task.weights)
         model, mixed = task.model(task.weights), task.model(v)
-        optimizer = task.optimizer(model, keep=False)
+        optimizer = task.optimizer(model)
         for inputs, targets in task.batches():
             x = task.weights_of(model)
             task.gradient(model, inputs, targets)
@@ -42,8 +42,7 @@ class Apfl(Method):
         task.load(mixed, v)  # Its buffers are the mixed model's statistics.
         task.state.update(alpha=alpha, own=task.weights_of(mixed))
         task.report(alpha=alpha)
-        # Once more on the run's trainer, so that the global model is FedAvg's to the bit.
-        return task.fit(task.weights)
+        return task.weights_of(model)
 
     def personal_weights(self, task: LocalTask) -> Weights:
         alpha = task.state.get("alpha", self.alpha)

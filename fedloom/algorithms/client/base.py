@@ -1,9 +1,10 @@
 """The base classes of the client options, and the two choices that are no paper's: the standard client and a user's."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from fedloom.core import user_code
-from fedloom.core.options import Conflict, Options, Python
+from fedloom.core.options import Conflict, Options, Python, Unused
 from fedloom.training.client import Client
 
 ON_THE_DENSE_STORE = Conflict("type", ("server.shards",), "a client there holds only some rows of the model")
@@ -18,6 +19,9 @@ class ClientOptions(Options):
 
     def build(self) -> Client | None:
         return None
+
+    def unused(self) -> Iterator[Unused]:
+        yield Unused(("model.head",), "the client trains the head like any other layer", unless=("reads the head",))
 
 
 class Standard(ClientOptions):
@@ -40,6 +44,7 @@ class PythonClient(Python, ClientOptions):
 
     type: Literal["python"] = "python"
 
+    traits = ("reads the head",)
     conflicts = Method.conflicts
 
     def build(self) -> Client:

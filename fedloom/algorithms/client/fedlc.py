@@ -26,10 +26,11 @@ class FedLc(Method):
     tau: float = Field(1.0, ge=0, description="τ: the strength of the calibration.")
 
     def train(self, task: LocalTask) -> Weights:
-        if task.targets.is_floating_point():
+        classes = task.class_numbers(task.targets)
+        if classes.is_floating_point():
             raise InputError("client: FedLC counts a client's examples of each class, and this task has no classes.")
 
-        labels = task.targets[task.targets >= 0]  # Without the positions that do not count.
+        labels = classes[classes >= 0]  # Without the positions that do not count.
 
         def loss(model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
             logits = task.logits(task.forward(model, inputs))

@@ -26,6 +26,8 @@ class FedRep(Method):
     type: Literal["FedRep"] = "FedRep"
     head_epochs: int = Field(5, ge=1, description="Epochs on the head alone, before the body's.")
 
+    traits = ("reads the head",)
+
     def local_names(self, model: nn.Module, head: frozenset[str]) -> Iterable[str]:
         body_of(model, head, self.type)
         return head

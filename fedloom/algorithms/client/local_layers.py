@@ -22,6 +22,7 @@ class FedPer(Method):
 
     type: Literal["FedPer"] = "FedPer"
 
+    traits = ("reads the head",)
     conflicts = (ON_THE_DENSE_STORE,)
 
     def local_names(self, model: nn.Module, head: frozenset[str]) -> Iterable[str]:
@@ -34,6 +35,7 @@ class LGFedAvg(Method):
 
     type: Literal["LGFedAvg"] = "LGFedAvg"
 
+    traits = ("reads the head",)
     conflicts = (ON_THE_DENSE_STORE,)
 
     def local_names(self, model: nn.Module, head: frozenset[str]) -> Iterable[str]:

@@ -6,11 +6,13 @@ those of the client's last trained model.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from fedloom.algorithms.client.base import Method
+from fedloom.core.options import Unused
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -25,6 +27,12 @@ class Moon(Method):
     type: Literal["MOON"] = "MOON"
     mu: float = Field(1.0, ge=0, description="μ: the weight of the contrastive term.")
     temperature: float = Field(0.5, gt=0, description="T: the temperature of the contrastive loss.")
+
+    traits = ("reads the head",)
+
+    def unused(self) -> Iterator[Unused]:
+        if not self.mu:
+            yield Unused((".temperature",), "the contrastive term has no weight")
 
     def train(self, task: LocalTask) -> Weights:
         from torch.nn import functional

@@ -1,5 +1,6 @@
 """The public interface of strategies: their base class, and the server and uploads that its hooks are given."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -44,11 +45,13 @@ class Upload:
 class Server:
     """A strategy's view of the run. The model is one flat, read-only float32 vector of its shared parameters."""
 
-    def __init__(self, model_store: "ModelStore", client_states: "ClientStates") -> None:
+    def __init__(self, model_store: "ModelStore", client_states: "ClientStates", averages_over_all: bool) -> None:
+        self._averages_over_all = averages_over_all
         self._model_store, self._state, self._client_states = model_store, model_store.state, client_states
         context = model_store.context
         self._seed = context.options.seed
         self._outbox: dict[int, dict[str, Array]] = {}
+        self._forgets = False
         self.train_options = context.options.train
         self.clients = context.shards.clients
         self.client_weights = read_only(context.pipeline.client_weights)
@@ -87,6 +90,12 @@ class Server:
         """Numbers or arrays for `on_upload` to add to, under any keys. Each round starts with all at zero."""
         return self._state.current_round.sums
 
+    @property
+    def _replied_weight(self) -> float:
+        """The part of `total_weight` whose uploads count in this round."""
+        replied = [row.client for row in self._state.current_round.uploads if row.outcome == "applied"]
+        return float(self.client_weights[replied].sum())
+
     def draw_model(self, draw: int) -> FlatModel:
         """The model as it would start under another seed. Each `draw` gives another."""
         return self._model_store.context.draw_model(int(stream(self._seed, "other models", draw).integers(2**31)))
@@ -107,6 +116,9 @@ class Server:
 
         `total_weight` is what the weighted sum is divided by, in place of the weight that was added.
         """
+        if total_weight is None and self._averages_over_all and self._replied_weight:
+            # The strategy's own weights may be on another scale than the clients' default ones.
+            total_weight = self.total_weight * (self.added_weight / self._replied_weight)
         return self._model_store.aggregate(total_weight)  # type: ignore[no-any-return]
 
     def step(self, change: Array) -> None:
@@ -126,7 +138,8 @@ class Server:
 
     def remember(self, client: int, **arrays: Array) -> None:
         """Keep arrays for a client, in place of any before. Unlike attributes, they can outgrow memory."""
-        self._client_states.put("strategy", client, {name: snapshot(each) for name, each in arrays.items()})
+        if not self._forgets:
+            self._client_states.put("strategy", client, {name: snapshot(each) for name, each in arrays.items()})
 
     def send(self, client: int, **arrays: Array) -> None:
         """Within `assign`: send arrays beside the model. They arrive in `task.received`, and count as traffic."""
@@ -135,6 +148,13 @@ class Server:
     def random(self, purpose: str, client: int = 0) -> np.random.Generator:
         """A generator keyed by the seed, the purpose, this round and the client."""
         return stream(self._seed, f"strategy: {purpose}", self.round, client)
+
+    def _forgetful(self) -> "Server":
+        """A view on which `remember` keeps nothing, for a call whose effects must not reach the run."""
+        view = copy.copy(self)
+        view._outbox = {}
+        view._forgets = True
+        return view
 
 
 class Strategy:
@@ -147,7 +167,9 @@ class Strategy:
     buffer_share = 1.0
     """How far a round moves the model's buffers towards the mean of its uploads'."""
     leads_with_own_models = False
-    """Whether the headline metrics are the mean over `own_models`, not the global model's."""
+    """Whether nobody uses the global model, so that the headline metrics are the mean over `own_models`."""
+    _averages_over_all = False
+    """Whether a client that did not reply counts as an unchanged model, as `average_over: all` asks."""
     _reads_uploads = False
     """Whether the strategy must see each upload. If not, the workers can add the updates up, and only sums travel."""
 
@@ -185,13 +207,6 @@ class Strategy:
     def own_models(self, server: Server) -> Iterator[FlatModel] | None:
         """Each client's model in turn, where clients keep their own."""
         return None
-
-
-def assign(strategy: Strategy, server: Server, client: int) -> tuple[FlatModel, dict[str, Array]]:
-    """The model and the arrays that the strategy sends a client now, as read-only copies."""
-    weights, buffers, correction = strategy.assign(server, client)
-    model = FlatModel(snapshot(weights), snapshot(buffers), None if correction is None else snapshot(correction))
-    return model, server._outbox.pop(client, {})
 
 
 def sums_on_workers(strategy: Strategy) -> bool:

@@ -46,6 +46,11 @@ class Schedule(ABC):
         return untrained
 
     @property
+    def waits_for_all(self) -> bool:
+        """Whether a round takes the upload of every task that it sends, however long that is."""
+        return False
+
+    @property
     def fewest_uploads(self) -> int:
         """With fewer usable uploads than this, a round is skipped."""
         return 1
@@ -133,6 +138,10 @@ class InRounds(AskingOnce):
         deadline = self._deadline_us(clock)
         in_time = [task for task in untrained if self.accepts(task, clock) and task.due_us <= (deadline or task.due_us)]
         return in_time[: self.needed(clock) - clock.round.fresh_uploads] if self.over_selection > 1 else in_time
+
+    @property
+    def waits_for_all(self) -> bool:
+        return self.deadline_ms is None and self.over_selection == 1
 
     @property
     def fewest_uploads(self) -> int:

@@ -53,7 +53,7 @@ class Pool:
         return self._losses(self._checked(clients))
 
     def duration_s(self, client: int) -> float:
-        """How long the client's task would take."""
+        """How long the client's task would take, with the work that `train` gives."""
         return self._duration_us(client) / 1e6
 
     def random(self) -> np.random.Generator:

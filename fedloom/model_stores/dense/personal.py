@@ -1,69 +1,85 @@
 """On a worker: making clients' personal models, and scoring each on its own client's rows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from fedloom.core.messages import ClientTask, FlatModel
-from fedloom.core.numeric import Array
-from fedloom.data.shards import Shards
+from fedloom.data.shards import Shards, Split
 from fedloom.model_stores.worker import WorkerContext
 from fedloom.training.client import Client
-from fedloom.training.isolation import isolated, seed_globals
+from fedloom.training.isolation import isolated
 from fedloom.training.local_task import LocalTask
-from fedloom.training.scoring import score
+from fedloom.training.scoring import Scores, score
 from fedloom.training.weights import as_flat
 
 T = TypeVar("T")
 
 
 class Finetuning(NamedTuple):
-    """How long a copy of a client's model trains before it is scored."""
+    """How a copy of a client's model trains before it is scored."""
 
     epochs: int | None
     steps: int | None
+    learning_rate: float | None
 
 
 def score_clients(
     context: WorkerContext,
     *,
     tasks: Sequence[ClientTask],
-    splits: Sequence[str],
+    keep_outputs: dict[str, bool],
     finetuning: Finetuning | None,
     unseen: bool,
-) -> Array:
-    """Score each task's personal model on its client's own rows.
-
-    Returns [tasks, splits, 3]: the weighted sums of the score and of the loss, and the weight.
-    """
-    shards = context.shards.unseen if unseen else None
-    setup, own_rows = context.setup, shards or context.shards
-
-    def score_one(task: ClientTask, model: FlatModel) -> Array:
-        sums = np.zeros((len(splits), 3))
-        for each, name in zip(sums, splits, strict=True):
-            split = getattr(own_rows, name)
-            x, y = (array[split.offsets[task.client] : split.offsets[task.client + 1]] for array in (split.x, split.y))
-            if len(y):
-                setup.layout.write(setup.module, model.weights, model.buffers)
-                seed_globals(task.random(f"{name} scores"), setup.device)
-                scores = score(setup, x, y, keep_outputs=setup.own_loss is not None)
-                each[:] = scores.score_sum, scores.loss(setup, y) * scores.weight, scores.weight
-        return sums
-
-    return np.array(_with_personal_models(context, tasks, shards, finetuning, score_one))
-
-
-def personal_state_dict(context: WorkerContext, task: ClientTask, finetuning: Finetuning | None) -> dict[str, Tensor]:
+) -> list[dict[str, Scores]]:
+    """Score each task's personal model on its client's own rows, in each split of `keep_outputs` that it has."""
+    newcomers = context.shards.unseen if unseen else None
     setup = context.setup
 
-    def export(_: ClientTask, model: FlatModel) -> dict[str, Tensor]:
-        setup.layout.write(setup.module, model.weights, model.buffers)
-        return {name: each.cpu().contiguous().clone() for name, each in setup.module.state_dict().items()}
+    def score_one(task: ClientTask, model: FlatModel) -> dict[str, Scores]:
+        scores = {}
+        for split, keeps in keep_outputs.items():
+            rows = own_rows(context, newcomers or context.owned_shards, split, task.client)
+            if len(rows):
+                setup.layout.write(setup.module, model.weights, model.buffers)
+                setup.seed(task.random(f"{split} scores"))
+                scores[split] = score(setup, rows.x, rows.y, keeps)
+        return scores
 
-    return _with_personal_models(context, [task], None, finetuning, export)[0]
+    return _with_personal_models(context, tasks, newcomers, finetuning, score_one)
+
+
+def own_rows(context: WorkerContext, shards: Shards, split: str, client: int) -> Split:
+    """A client's test or validation rows or, for `backdoor`, those of its test rows that get the trigger."""
+    whole: Split = shards.validation if split == "validation" else shards.test
+    start, stop = whole.offsets[client : client + 2]
+    rows = Split(whole.x[start:stop], whole.y[start:stop], np.array([0, stop - start]))
+    attack = context.pipeline.attack
+    triggered = attack.triggered_rows(rows) if attack and split == "backdoor" and len(rows) else None
+    return rows if triggered is None else triggered
+
+
+def personal_state_dicts(
+    context: WorkerContext, *, tasks: Sequence[ClientTask], finetuning: Finetuning | None, with_frozen: bool
+) -> list[dict[str, Tensor]]:
+    """The `state_dict` of each task's personal model."""
+    setup = context.setup
+    layout = setup.layout
+
+    def export(_: ClientTask, model: FlatModel) -> dict[str, Tensor]:
+        layout.write(setup.module, model.weights, model.buffers)
+        buffers = [setup.module.get_buffer(slot.name) for slot in layout.buffers]
+        may_change = {id(each) for each in (*layout.parameters(setup.module), *buffers)}
+        return {
+            name: each.detach().cpu().contiguous().clone()
+            for name, each in setup.module.state_dict(keep_vars=True).items()
+            if with_frozen or id(each) in may_change
+        }
+
+    return _with_personal_models(context, tasks, None, finetuning, export)
 
 
 def _with_personal_models(
@@ -73,10 +89,16 @@ def _with_personal_models(
     finetuning: Finetuning | None,
     use: Callable[[ClientTask, FlatModel], T],
 ) -> list[T]:
+    # The schedule is for the run's rounds, and may have reached zero.
+    rate = context.options.train.optimizer.learning_rate
+
     def make(client: Client, task: LocalTask) -> FlatModel:
         weights = task._as_weights(client.personal_weights(task))
-        return as_flat(task.fit(weights, personal=True, **finetuning._asdict()) if finetuning else weights)
+        if not finetuning:
+            return as_flat(weights)
+        tuning = task._at_rate(finetuning.learning_rate or rate)
+        return as_flat(tuning.fit(weights, personal=True, epochs=finetuning.epochs, steps=finetuning.steps))
 
-    with isolated(context.setup.device), np.errstate(all="ignore"):
-        loaded = [context.with_local_data(task, shards) for task in tasks]
+    with isolated(context.setup.device), context.setup.layout.fixed, np.errstate(all="ignore"):
+        loaded = [replace(context.with_local_data(task, shards), learning_rate=rate) for task in tasks]
         return list(map(use, loaded, context.methods.run(loaded, make)))

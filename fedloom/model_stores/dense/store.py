@@ -2,13 +2,14 @@
 
 Training is lazy: the first upload that falls due starts the training of every task in flight whose result will be used.
 So the cohorts follow from the order of simulated events alone, and asynchronous strategies train many clients at once.
+A client method's tasks train as soon as they are sent, since only that tells when they are due.
 The cohorts of a large model start only a few ahead of the one that is due, so that their updates do not pile up.
 """
 
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor
 from fedloom.aggregation.aggregators import FAN_IN, Aggregator, reduce_in_tree
 from fedloom.aggregation.server_step import ServerOptimizer
 from fedloom.core.errors import InputError
-from fedloom.core.executor import Executor, Handle
+from fedloom.core.executor import Deferred, Executor, Handle
 from fedloom.core.large_arrays import is_large, on_disk_if_large, spill_to_disk
 from fedloom.core.messages import ClientResult, ClientTask, FlatModel
 from fedloom.core.numeric import Array, read_only
@@ -73,16 +74,42 @@ class DenseStore(ModelStore):
         return self.context.pipeline.traffic(asked)
 
     def train_client(self, task: ClientTask, expected: Callable[[], list[ClientTask]]) -> ClientResult:
-        if self._sums_on_workers:
+        cohorts = self.state.cohorts
+        if self._sums_on_workers and task.client not in cohorts:
             if task.client not in self._summed:
                 self._summed = self._train_and_sum(expected())
             return self._summed.pop(task.client)
-        cohorts = self.state.cohorts
         if task.client not in cohorts:
             cohorts |= {each.client: new for new in plan_cohorts(self.context, expected()) for each in new.tasks}
         if waiting := self._cohorts_to_start(cohorts[task.client]):
             self._training.update(zip(waiting, self._start(waiting, None), strict=True))
         return self._training[cohorts.pop(task.client)].result().by_client[task.client]
+
+    def train_now(self, tasks: Sequence[ClientTask], all_count: bool) -> list[ClientResult]:
+        arriving = [task for task in tasks if not task.dropped]
+        results = {}
+        if self._sums_on_workers and all_count and arriving:
+            self._summed = self._train_and_sum(arriving)
+            results |= self._summed
+        else:
+            for cohort, trained in self._train_in_turn(plan_cohorts(self.context, arriving)):
+                self.state.cohorts |= {task.client: cohort for task in cohort.tasks}
+                self._training[cohort] = Deferred(functools.partial(_identity, trained))
+                results |= trained.by_client
+        # Apart from the others, whose cohorts and sums they must not change.
+        for _, trained in self._train_in_turn(plan_cohorts(self.context, [task for task in tasks if task.dropped])):
+            results |= trained.by_client
+        return [results[task.client] for task in tasks]
+
+    def _train_in_turn(self, cohorts: list[Cohort]) -> Iterator[tuple[Cohort, CohortResults]]:
+        """Each cohort with its results. A large model's train a few at a time, and wait on disk."""
+        at_once = _COHORTS_PER_WORKER * self.executor.capacity().workers if self._is_large else len(cohorts)
+        for first in range(0, len(cohorts), max(at_once, 1)):
+            some = cohorts[first : first + at_once]
+            started = collections.deque(self._start(some, None))
+            for cohort in some:
+                trained = started.popleft().result()
+                yield cohort, spill_to_disk(trained) if self._is_large else trained
 
     def add(self, client: int, update: Array, weight: float) -> None:
         aggregator = self._round_aggregator()
@@ -213,3 +240,7 @@ class DenseStore(ModelStore):
             groups = [tuple(replace(task, weights=weights[:0]) for task in tasks) for tasks in groups]
         send = self.executor.submit_direct if is_direct else self.executor.submit
         return [send(train_cohort, *inputs, tasks=tasks, aggregator=aggregator) for tasks in groups]
+
+
+def _identity(results: CohortResults) -> CohortResults:
+    return results

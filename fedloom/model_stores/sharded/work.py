@@ -13,6 +13,7 @@ from torch import nn
 from fedloom.aggregation.server_step import optimizers_by_parameter
 from fedloom.core.messages import ClientResult, ClientTask, FlatModel
 from fedloom.core.numeric import Array
+from fedloom.core.randomness import stream
 from fedloom.core.state import Cohort
 from fedloom.model_stores.initializers import TableInitializer
 from fedloom.model_stores.sharded.files import read_dense
@@ -20,7 +21,6 @@ from fedloom.model_stores.sharded.local_model import LocalModel
 from fedloom.model_stores.sharded.plan import plan_shards
 from fedloom.model_stores.sharded.shard import Push, RowDeltas
 from fedloom.model_stores.worker import RunSettings, WorkerContext, stayed_finite
-from fedloom.training.checks import check_model
 from fedloom.training.initial import fit_weights
 from fedloom.training.layout import WeightLayout
 from fedloom.training.roles import TensorRoles
@@ -64,14 +64,14 @@ class ShardedContext(WorkerContext):
     def chosen_trainer(self) -> tuple[Trainer, str]:
         return self.choose_trainer(self.setup_with(_LEAST_CAPACITY))
 
-    def initial_model(self) -> FlatModel:
+    def initial_model(self, is_new: bool) -> FlatModel:
         """Check that the model fits the data, and return its first buffers. The shards hold the weights."""
         setup, x = self.setup, self.shards.train.x[:4]
         model = self.model.with_capacity(x.size)
         with model.looking_up(setup.tensor(model.with_places(x, [table.rows_used(x) for table in self.tables]))):
             frozen = frozenset(name.removeprefix("model.") for name in setup.layout.frozen_buffers)
             inner = dataclasses.replace(setup, module=model.model, layout=WeightLayout.of(model.model, frozen))
-            check_model(inner, self.shards.train)
+            self._check(inner, is_new)
         return FlatModel(np.empty(0, np.float32), setup.layout.read(setup.module)[1])
 
     def rows_used(self, x: Array) -> dict[str, Array]:
@@ -138,6 +138,7 @@ def score_on_rows(
     fetched, held_out = _FetchedRows(context, ids, lookups), getattr(context.shards, split)
     with context.scoring(split, rows):
         setup = context.setup_with(max(map(len, ids.values())))
+        setup.layout.fixed.seed(stream(context.options.seed, f"{split} scores", repeat=rows.start))
         setup.layout.write(setup.module, fetched.weights(ids, setup.layout), buffers)
         return score(setup, fetched.inputs(held_out.x[rows], ids), held_out.y[rows], keep_outputs)
 

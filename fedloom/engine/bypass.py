@@ -1,0 +1,101 @@
+"""Catching a client whose own code goes around an option, by what it does with a task."""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import replace
+
+from fedloom.core.errors import InputError
+from fedloom.core.messages import ClientTask, Used
+from fedloom.engine.hooks import Hooks
+from fedloom.model_stores.worker import WorkerContext
+from fedloom.options.experiment import Experiment
+
+_TRIAL_BATCHES = 2
+_MOST_TRIAL_ROWS = 64
+
+_HOW_TO_USE = {
+    Used.ROWS: "take its rows from the task",
+    Used.BATCHES: "train with task.fit, or on task.batches()",
+    Used.LENGTH: "call task.fit or task.batches without a length of its own",
+    Used.RATE: "train with task.fit or task.optimizer(model), or read task.learning_rate",
+    Used.OPTIMIZER: "train with task.fit, or step with task.optimizer(model)",
+    Used.UPLOADS_OPTIMIZER: "train the model that it uploads with task.fit or task.optimizer(model)",
+}
+
+
+class Bypassed(InputError):
+    """Some options of `train` cannot act, since the client's code goes around them."""
+
+    def __init__(self, message: str, options: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.options = options
+        """Their dotted names. A sweep's variant that only inherits them can do without."""
+
+
+class BypassCheck:
+    """Judges the first task in which the client trains: a trial before the run or, failing that, a real one."""
+
+    def __init__(self, options: Experiment, is_needed: bool) -> None:
+        self._needs = _needs(options) if is_needed else {}
+
+    def try_client(self, context: WorkerContext, hooks: Hooks) -> None:
+        """Have the largest client train on a few of its rows. Nothing of that is kept."""
+        if not self._needs:
+            return
+        client = int(context.shards.train.sizes.argmax())
+        rows = _TRIAL_BATCHES * context.options.train.batch(_MOST_TRIAL_ROWS // _TRIAL_BATCHES)
+        used = None
+        # An error is left to the training itself, which has all the rows.
+        with contextlib.suppress(Exception):
+            model, arrays = hooks.without_effects().assign(client)
+            task = context.with_local_data(ClientTask(client, *model, sent_round=1, arrays=arrays))
+            with context.training([task]):
+                used = context.train([replace(task, x=task.x[:rows], y=task.y[:rows])])[0].used
+        self.judge(used)
+
+    def judge(self, used: Used | None) -> None:
+        """Raise InputError if a task in which the client trained left out what an option needs."""
+        if used is None:
+            return
+        bypassed = {option: need for option, need in self._needs.items() if need not in used}
+        self._needs = {}
+        if not bypassed:
+            return
+        # A sweep may not leave out an attack or the stragglers for one of its rows.
+        of_the_world = [option for option in bypassed if not option.startswith("train.")]
+        named = of_the_world or list(bypassed)
+        message = (
+            f"Your client goes around {', '.join(named)}, which would change nothing. "
+            f"Remove {'that' if len(named) == 1 else 'those'}, or have the client {_HOW_TO_USE[bypassed[named[0]]]}."
+        )
+        raise InputError(message) if of_the_world else Bypassed(message, named)
+
+
+def _needs(options: Experiment) -> dict[str, Used]:
+    """Each option that is set and that acts through the client's task, with what the client must use of that."""
+    train = options.train
+    optimizer = train.optimizer
+    by_field = {
+        "batch_size": Used.BATCHES,
+        "augment": Used.BATCHES,
+        "epochs": Used.LENGTH,
+        "steps": Used.LENGTH,
+        "schedule": Used.RATE,
+        "clip_gradient_norm": Used.OPTIMIZER,
+        "proximal_mu": Used.UPLOADS_OPTIMIZER,
+        "keep_state": Used.UPLOADS_OPTIMIZER,
+    }
+    needs = {f"train.{field}": need for field, need in by_field.items() if train.uses(field)}
+    for field, value in optimizer:
+        default = "sgd" if field == "type" else type(optimizer).model_fields[field].default
+        if value != default:
+            needs[f"train.optimizer.{field}"] = Used.RATE if field == "learning_rate" else Used.OPTIMIZER
+    finetune = options.evaluation.finetune
+    if finetune:  # Fine-tuning takes the optimizer and the batches, whatever the client does.
+        kept = (Used.LENGTH, Used.UPLOADS_OPTIMIZER)
+        needs = {option: need for option, need in needs.items() if need in kept or option == "train.schedule"}
+    if options.attack.type in ("label_flip", "backdoor"):
+        needs["attack"] = Used.ROWS
+    if options.devices.partial_work and options.devices.partial_work.keep:
+        needs["devices.partial_work"] = Used.BATCHES
+    return needs

@@ -1,0 +1,101 @@
+"""Calling a strategy's hooks. A user's run with the global generators seeded, as a client's code does."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.core.large_arrays import snapshot
+from fedloom.core.messages import FlatModel
+from fedloom.core.numeric import Array
+from fedloom.core.randomness import stream
+from fedloom.core.state import RunState
+from fedloom.training.isolation import isolated, seed_globals
+
+_CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def seeded(seed: int, purpose: str, round: int = 0, client: int = 0, repeat: int = 0) -> Iterator[None]:
+    """Run a user's code on the server, with the global generators seeded by this key and on one thread."""
+    with isolated(_CPU):
+        seed_globals(stream(seed, f"server: {purpose}", round, client, repeat), _CPU)
+        yield
+
+
+def is_users(function: Callable[..., Any]) -> bool:
+    """Whether a function is not fedloom's. Those never draw from the global generators, and are spared the seeding."""
+    return not (getattr(function, "__module__", None) or "").startswith("fedloom.")
+
+
+class Hooks:
+    """A strategy as the engine calls it."""
+
+    def __init__(self, strategy: Strategy, server: Server, state: RunState, seed: int) -> None:
+        self.strategy = strategy
+        self.server = server
+        self._state = state
+        self._seed = seed
+
+    def on_start(self) -> None:
+        # The same draws on resuming, whatever the round.
+        with seeded(self._seed, "on_start"):
+            self.strategy.on_start(self.server)
+
+    def assign(self, client: int) -> tuple[FlatModel, dict[str, Array]]:
+        """The model and the arrays that the strategy sends a client now, as read-only copies."""
+        with self._calling("assign", client, self._state.current_round.sent[client]):
+            weights, buffers, correction = self.strategy.assign(self.server, client)
+        model = FlatModel(snapshot(weights), snapshot(buffers), None if correction is None else snapshot(correction))
+        return model, self.server._outbox.pop(client, {})
+
+    def weight(self, client: int) -> float:
+        with self._calling("weight", client, self._state.current_round.sent[client]):
+            return self.strategy.weight(self.server, client)
+
+    def traffic(self, client: int, down: int, up: int) -> tuple[int, int]:
+        with self._calling("traffic", client, self._state.current_round.sent[client]):
+            return self.strategy.traffic(client, down, up)
+
+    def on_upload(self, upload: Upload) -> None:
+        with self._calling("on_upload", upload.client, self._state.current_round.usable_uploads):
+            self.strategy.on_upload(self.server, upload)
+
+    def on_round_end(self) -> None:
+        with self._calling("on_round_end"):
+            self.strategy.on_round_end(self.server)
+
+    def metrics(self) -> dict[str, float]:
+        with self._calling("metrics"):
+            return self.strategy.metrics(self.server)
+
+    def own_models(self) -> Iterator[FlatModel] | None:
+        with self._calling("own_models"):
+            models = self.strategy.own_models(self.server)
+        return None if models is None else self._each_seeded(iter(models))
+
+    def without_effects(self) -> "Hooks":
+        """The hooks of a copy of the strategy, to learn what it would send without changing the run."""
+        if type(self.strategy).assign is Strategy.assign:
+            return self
+        server = self.server._forgetful()
+        strategy = copy.deepcopy(self.strategy, {id(self.server): server})
+        return Hooks(strategy, server, self._state, self._seed)
+
+    def _each_seeded(self, models: Iterator[FlatModel]) -> Iterator[FlatModel]:
+        """A generator's code runs only as each model is asked for."""
+        for client in range(self.server.clients):
+            with self._calling("own_models", client, repeat=1):
+                model = next(models, None)
+            if model is None:
+                return
+            yield model
+
+    def _calling(self, hook: str, client: int = 0, repeat: int = 0) -> contextlib.AbstractContextManager[None]:
+        if not is_users(getattr(self.strategy, hook)):
+            return contextlib.nullcontext()
+        # The closed rounds, which a resumed run knows too.
+        return seeded(self._seed, hook, self._state.round, client, repeat)

@@ -1,0 +1,64 @@
+"""Lending modules to clients' code. One is lent again only if the last client left no trace on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedloom.core.errors import InputError
+from fedloom.training.scratch import allowing_one_row
+from fedloom.training.setup import TrainingSetup
+
+_HOOKS = tuple(name for name in vars(nn.Module()) if name.endswith("_hooks"))
+
+
+@dataclass(frozen=True)
+class Loan:
+    """A setup on a module of its own, and how that module was built."""
+
+    setup: TrainingSetup
+    structure: list[Any]
+    frozen: dict[str, tuple[Tensor, int]]
+    """Each frozen parameter, with its count of changes."""
+
+
+class ModulePool:
+    """The modules that a worker lends. Making one takes longer than a small task."""
+
+    def __init__(self, make: Callable[[], TrainingSetup]) -> None:
+        self._make = make
+        self._idle: list[Loan] = []
+
+    def borrow(self) -> Loan:
+        if self._idle:
+            return self._idle.pop()
+        setup = self._make()
+        allowing_one_row(setup.module)
+        parameters = setup.module.named_parameters()
+        frozen = {name: (each, each._version) for name, each in parameters if not each.requires_grad}
+        return Loan(setup, _structure(setup.module), frozen)
+
+    def give_back(self, loan: Loan) -> None:
+        for name, (parameter, version) in loan.frozen.items():
+            if parameter._version != version:
+                raise InputError(
+                    f"The client changed {name}, which is frozen and so never travels. "
+                    "Leave it trainable, and choose what trains with task.fit(only=…)."
+                )
+            parameter.requires_grad_(False).grad = None
+        if _structure(loan.setup.module) == loan.structure:
+            self._idle.append(loan)
+
+
+def _structure(module: nn.Module) -> list[Any]:
+    """All that writing weights into a module does not reset: its parts, their hooks, and where its parameters lie."""
+    found: list[Any] = []
+    for part in module.modules():
+        own = vars(part)
+        found += [part, type(part), *part._buffers, *(tuple(own[name]) for name in _HOOKS)]
+        for each in filter(lambda each: each is not None, part._parameters.values()):
+            assert each is not None
+            hooks = tuple(each._backward_hooks or ()), tuple(each._post_accumulate_grad_hooks or ())
+            found.append((id(each), each.data_ptr(), each.dtype, each.shape, hooks, tuple(vars(each))))
+    return found
