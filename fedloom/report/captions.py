@@ -16,12 +16,14 @@ _REASONS: dict[Obstacle, str] = {
     "redrawn": "one seed's validation rows are another's test rows",
     "stopped on test": "the test rows decide when runs stop",
     "no direction": "it is not known which way the metric is better",
+    "other losses": "the settings' losses are different functions",
 }
 _REMEDIES: dict[Obstacle, str] = {
     "no validation": "set data.validation_split",
     "redrawn": "set data.seed, so that all seeds share one split",
     "stopped on test": "give stop.target a metric on validation rows",
     "no direction": "name the metric in evaluation.main, and give evaluation.direction",
+    "other losses": "name a metric other than the loss in evaluation.main",
 }
 
 
@@ -64,6 +66,8 @@ def setting_notes(report: Report, metrics: list[str]) -> Iterator[str]:
     yield from _model_notes(report, metrics)
     if any(setting.test_rows == "pinned" for setting in report.settings):
         yield "All seeds share the split of the data that the tuning ran on."
+    if "epsilon" in metrics and any(setting.search for setting in report.settings):
+        yield "ε is that of one run, and does not count the trials of the tuning."
     for option in dict.fromkeys(option for setting in report.settings for option in setting.unused):
         unaffected = [setting for setting in report.settings if option in setting.unused]
         yield f"{option} does not apply to {_named(report, unaffected)}."

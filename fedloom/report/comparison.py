@@ -32,7 +32,7 @@ apart: no seed validates on a row that another tests on.
 pinned: that is so because the sweep gave all seeds one split.
 redrawn: each seed draws its own test rows, from among those that the others train and validate on.
 """
-Obstacle = Literal["no validation", "redrawn", "stopped on test", "no direction"]
+Obstacle = Literal["no validation", "redrawn", "stopped on test", "no direction", "other losses"]
 """A reason why the best of some settings cannot be chosen."""
 
 
@@ -159,6 +159,12 @@ class SettingResult:
 
 def _finite(values: dict[int, float]) -> dict[int, float]:
     return {seed: value for seed, value in values.items() if math.isfinite(value)}
+
+
+def measure_alike(settings: Iterable[SettingResult], metric: str) -> bool:
+    """Whether a metric means the same in these settings. A loss does not, if they train with different ones."""
+    losses = {run.options.get("train.loss") for setting in settings for run in setting.runs if run.options}
+    return len(losses) < 2 or not (metric == "train_loss" or score_of(metric) == "loss")
 
 
 def by_data(settings: Iterable[SettingResult]) -> list[list[SettingResult]]:
@@ -325,6 +331,8 @@ class Report:
             return "redrawn"
         if any(each.stops_on_test for each in ended):
             return "stopped on test"
+        if not measure_alike(ended, self.selection_metric):
+            return "other losses"
         return "no direction" if self.criteria.is_lower_better(self.selection_metric) is None else None
 
     def ranking(self, rivals: list[SettingResult]) -> list[SettingResult]:

@@ -48,6 +48,12 @@ class Criteria:
     report: ReportOptions = field(default_factory=ReportOptions)
     target: Target | None = None
 
+    @property
+    def asked(self) -> list[str]:
+        """The scores that the user asked for, in the order in which they lead."""
+        in_report = [*self.report.metric_names, *([self.target.metric] if self.target else [])]
+        return [*self.mains.named, *filter(None, map(score_of, in_report))]
+
     def leading_score(self, logged: Sequence[Collection[str]]) -> str | None:
         """The score by which settings are compared, given the columns that each of them has values in.
 
@@ -58,12 +64,10 @@ class Criteria:
             columns = (f"test_{score}", f"validation_{score}")
             return [any(used_column(column, each) for column in columns) for each in logged]
 
-        in_report = [*self.report.metric_names, *([self.target.metric] if self.target else [])]
-        asked = [*self.mains.named, *filter(None, map(score_of, in_report))]
         defaults = [score for score in (*self.mains.own, *BUILT_IN_METRICS) if any(have(score))]
         # Every task has a loss, and the losses of different tasks do not compare.
         common = [score for score in defaults if all(have(score)) and score != "loss"]
-        candidates = [*(score for score in asked if any(have(score))), *common, *defaults]
+        candidates = [*(score for score in self.asked if any(have(score))), *common, *defaults]
         return candidates[0] if candidates else None
 
     def is_lower_better(self, metric: str) -> bool | None:

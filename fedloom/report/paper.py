@@ -12,7 +12,7 @@ import pandas as pd
 from fedloom.core.errors import first_few, suggestion
 from fedloom.options.report import TO_TARGET
 from fedloom.report import budgets, captions
-from fedloom.report.comparison import Report, SettingResult, by_data
+from fedloom.report.comparison import Report, SettingResult, by_data, measure_alike
 from fedloom.report.statistics import Estimate, estimate
 from fedloom.report.text_table import TextTable
 from fedloom.report.units import NO_VALUE, Unit, unit_of
@@ -188,9 +188,9 @@ class PaperTable:
         return best
 
     def _rivals(self, column: Column, metric: str) -> list[list[SettingResult]]:
-        """The column's groups of several settings that have run on the same data."""
+        """The column's groups of several settings that have run on the same data, and measure the metric alike."""
         settings = (each for each in column.settings.values() if each.ended and self._applies(each, metric))
-        return [rivals for rivals in by_data(settings) if len(rivals) > 1]
+        return [rivals for rivals in by_data(settings) if len(rivals) > 1 and measure_alike(rivals, metric)]
 
     def _contests(self, metric: str) -> list[list[SettingResult]]:
         return [rivals for column in self.columns for rivals in self._rivals(column, metric)]
@@ -239,6 +239,8 @@ class PaperTable:
         if not all(map(self._entrants, with_grids)):
             yield "Nothing is bold where that would choose among a method's settings on test rows."
         for metric in self.metrics:
+            if not measure_alike(self.report.settings, metric):
+                yield f"The rows train with different losses, so their {metric} does not compare."
             if contests[metric] and is_lower_better(metric) is None:
                 yield f"No {metric} is bold, since report.better does not say which way it is better."
         if any(len(by_data(each for each in column.settings.values() if each.ended)) > 1 for column in self.columns):

@@ -8,12 +8,12 @@ from fedloom.core.options import Python
 from fedloom.data.io.files import Fetched
 from fedloom.data.shards import Shards
 from fedloom.engine.run import Run
-from fedloom.options.columns import used_column
+from fedloom.options.columns import score_of, used_column
 from fedloom.options.experiment import Experiment
 from fedloom.options.stopping import Target
 from fedloom.sweeps.cells import cells_of
 from fedloom.sweeps.held_out import check_tuned_data
-from fedloom.sweeps.plan import ErrorCollector, Plan, by_data
+from fedloom.sweeps.plan import ErrorCollector, Plan, Setting, by_data
 
 
 def cached_shards(
@@ -59,24 +59,29 @@ def tuning_metrics(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> dic
             logged[setting.name] = plan.report.compared(_logged(setting.experiment, shards_of))
     errors.raise_if_any()
 
+    # If no run can be seen to have the score that was asked for, the trials are refused, and not ranked by another.
+    asked = next(iter(plan.criteria.asked), None)
+    is_lacking = asked is not None and plan.criteria.leading_score(list(logged.values())) != asked
     metrics = {}
     for rivals in by_data(plan.settings):
-        score = plan.criteria.leading_score([logged[each.name] for each in rivals])
+        score = asked if is_lacking else plan.criteria.leading_score([logged[each.name] for each in rivals])
         for setting in (each for each in rivals if each.ranges):
             with errors.collect(setting.name):
-                metrics[setting.name] = _tuning_metric(plan, score, logged[setting.name])
+                metrics[setting.name] = _tuning_metric(plan, setting, score, logged[setting.name])
     errors.raise_if_any()
     return metrics
 
 
-def _tuning_metric(plan: Plan, leading_score: str | None, logged: set[str]) -> str:
+def _tuning_metric(plan: Plan, setting: Setting, leading_score: str | None, logged: set[str]) -> str:
     """The metric that was asked for, or else the one that leads, for the model that the clients use."""
     wanted = plan.tuning.metric or f"validation_{leading_score}"
     metric = used_column(wanted, logged)
     if metric is None:
         hint = suggestion(wanted, sorted(name for name in logged if "validation" in name))
         raise InputError(f"tuning.metric: this run has no '{wanted}'. {hint}")
-    plan.tuning_by(metric)
+    if score_of(metric) == "loss" and len({options.train.loss for options in setting.extremes()}) > 1:
+        raise InputError(f"tune: each train.loss has a {metric} of its own. Give another tuning.metric.")
+    plan.tuning_by(metric)  # It refuses a metric whose direction is unknown.
     return metric
 
 

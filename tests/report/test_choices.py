@@ -125,3 +125,13 @@ def test_each_task_of_a_sweep_is_shown_by_its_own_metric():
     table = PaperTable(Report("study", [sorted_, fitted]))
     assert table.leads
     assert table.text().rows == [["digits", "90.00", "–"], ["prices", "–", "2.000"]]
+
+
+def test_the_values_of_different_losses_are_not_ranked():
+    def trained(loss, value):
+        each = run(0, [0.5], test_loss=[value], validation_loss=[value])
+        return SettingResult(loss, [dataclasses.replace(each, options={"train.loss": loss})])
+
+    report = Report("study", [trained("null", 0.9), trained("mine:focal", 0.1)], mains=MainScores(named=["loss"]))
+    assert (report.best, PaperTable(report).text().bold) == ([], set())
+    assert "losses are different functions" in " ".join(notes(report))

@@ -87,3 +87,19 @@ def test_a_variant_that_lacks_the_leading_metric_is_not_tuned_by_another():
     plan = planned(WITH_TEST_SET, variants=variants, tune=TUNE, report={"metrics": "test_macro_f1"})
     with pytest.raises(InputError, match=r"In 'without'.*has no 'validation_macro_f1'"):
         tuning_metrics(plan, shards_of)
+
+
+def test_trials_are_not_ranked_by_another_metric_where_a_strategy_might_log_the_reports():
+    base = {"strategy": {"type": "python", "factory": f"{OWN}:Empty"}}
+    with pytest.raises(InputError, match="has no 'validation_fairness'"):
+        tuning_metrics(planned(WITH_TEST_SET, base, tune=TUNE, report={"metrics": "test_fairness"}), shards_of)
+
+
+def test_losses_are_not_tuned_by_their_own_values():
+    plan = planned(
+        DRAWN | {"source": source(own_work.masks)},
+        tune={"train.loss": {"choice": [None, f"{OWN}:dice_loss"]}},
+        tuning={"metric": "validation_loss"},
+    )
+    with pytest.raises(InputError, match="has a validation_loss of its own"):
+        tuning_metrics(plan, shards_of)
