@@ -115,10 +115,11 @@ class _Flow(TorchFunctionMode):
             self.uses.append(Use(parameters, uses, is_dense))
             uses = frozenset(self.uses[-1:])
         for each in written:
-            if isinstance(each, Tensor) and from_batch:
-                self.uses_of[each] = uses
-                if not isinstance(each, nn.Parameter):
-                    self._made_of.pop(each, None)
-            elif isinstance(each, Tensor):
+            if not isinstance(each, Tensor) or isinstance(each, nn.Parameter):
+                continue
+            if read and not from_batch:
                 self._made_of[each] = parameters
+            else:  # A tensor that is made from no other may be the batch itself, as after a detour through NumPy.
+                self.uses_of[each] = uses
+                self._made_of.pop(each, None)
         return result
