@@ -25,7 +25,7 @@ from fedloom.storage.store import Store
 from fedloom.training.client import Client
 from fedloom.training.initial import load_weights
 from fedloom.training.pretrained.checks import check_stored_inputs
-from fedloom.training.roles import TensorRoles
+from fedloom.training.roles import TensorRoles, find_head
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def open_model_store(
     tables = [each.table for each in initializers]
     if not saved:
         _refuse_missing_tables(options.server, module, tables)
-    head = saved.head if saved else None
+    head = saved.head if saved else find_head(module, options.model, client, shards)
     roles = TensorRoles.of(module, options.model, client, head)
     if options.server.shards:
         sharded = ShardedContext(settings, module, roles, initializers)

@@ -99,7 +99,7 @@ def _check_fit(setup: TrainingSetup, x: Array, y: Tensor) -> None:
         )
     if not isinstance(loss, Tensor) or loss.ndim:
         raise InputError("train.loss must return the batch's mean, as a tensor of one number.")
-    if not setup.objective.fits(main, y, setup.own_loss is not None):
+    if not setup.objective.fits(main, setup.target_view.plain(y), setup.own_loss is not None):
         raise InputError(
             f"The model returns shape {tuple(main.shape)} for targets {tuple(y.shape)}, but the data needs "
             f"{setup.spec.outputs} outputs for each. Size its last layer by spec.outputs."

@@ -62,8 +62,8 @@ class Reach:
         self._modules: set[tuple[ModuleType, tuple[str, ...] | None]] = set()
 
     def add(self, name: str, value: object) -> None:
-        """Take in all that a layer or a function reaches. If it is from an installed package, that is the user's."""
-        self._adopt_package(value if isinstance(value, FunctionType) else type(value))
+        """Take in all that a layer, a class or a function reaches. Its package counts as the user's code."""
+        self._adopt_package(value if isinstance(value, type | FunctionType) else type(value))
         self._follow(name, value)
         while self._queue:
             self._visit(*self._queue.popleft())
