@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedloom.cli.flags import StoreUrl
-from fedloom.core.errors import first_few, plural
+from fedloom.core.errors import RunError, first_few, plural
 
 if TYPE_CHECKING:
     from fedloom.storage.cleaning import Cleaning
@@ -31,8 +31,9 @@ _KINDS = {
 _REASONS = {
     "running": "in use",
     "unfinished": "unfinished or paused",
-    "personal": "with personal models, which are kept nowhere else (--personal removes them)",
+    "personal": "with personal models that MLflow does not have (--personal removes them)",
     "later format": "of a later fedloom",
+    "not removed": "that could not be removed",
 }
 
 
@@ -79,7 +80,9 @@ def clean(
         typer.Argument(metavar="[RUN_ID]...", help="Only these runs' checkpoints. The start of an id will do."),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Remove it. Without this, nothing is removed.")] = False,
-    personal: Annotated[bool, typer.Option("--personal", help="Also checkpoints that hold personal models.")] = False,
+    personal: Annotated[
+        bool, typer.Option("--personal", help="Also checkpoints that hold the only copy of personal models.")
+    ] = False,
     store: StoreUrl = None,
 ) -> None:
     """Say what space can be freed in the store, and with --yes free it. Results in MLflow stay."""
@@ -89,7 +92,19 @@ def clean(
 
     where = Store.at(store)
     only = list(dict.fromkeys(find_run(where, start).run_id for start in run_ids or []))
-    _print_cleaning(cleaning.clean(where, only, personal, remove=yes), where.url, yes)
+    done = cleaning.clean(where, only, personal, remove=yes)
+    _print_cleaning(done, where.url, yes)
+    if done.failures:
+        raise RunError(f"{plural(len(done.failures), 'removal')} failed. {done.failures[0]}")
+
+
+def _headline(cleaning: "Cleaning", url: str, is_done: bool) -> str:
+    total = filesize.decimal(sum(item.size for item in cleaning.items))
+    if not cleaning.items:
+        return f"Nothing was freed in {url}." if cleaning.failures else f"Nothing to free in {url}."
+    if cleaning.are_versions_kept:
+        return f"Removed {total} in {url}. Its bucket keeps earlier versions, which take that space until they expire:"
+    return f"{'Freed' if is_done else 'Can free'} {total} in {url}:"
 
 
 def _print_cleaning(cleaning: "Cleaning", url: str, is_done: bool) -> None:
@@ -97,8 +112,7 @@ def _print_cleaning(cleaning: "Cleaning", url: str, is_done: bool) -> None:
         if sizes:
             print(f"{filesize.decimal(sum(sizes)):>12}  {what}")
 
-    total = filesize.decimal(sum(item.size for item in cleaning.items))
-    print(f"{'Freed' if is_done else 'Can free'} {total} in {url}:" if cleaning.items else f"Nothing to free in {url}.")
+    print(_headline(cleaning, url, is_done))
     for kind, (phrase, noun) in _KINDS.items():
         sizes = [item.size for item in cleaning.items if item.kind == kind]
         line(sizes, phrase.format(plural(len(sizes), noun)))

@@ -5,6 +5,7 @@ tables/<table>/<first>-<last>.parquet   the rows of the rounds between two check
 clients/<segment>                    the clients' states, which checkpoints share
 """
 
+import contextlib
 import hashlib
 import io
 import json
@@ -44,51 +45,68 @@ class Checkpoints:
         """The round of the latest checkpoint that was written or read."""
         self._files: dict[str, int] = {}
         """The size of every file that it needs."""
-        self._older: set[str] = set()
+        self._previous: dict[str, int] = {}
+        """The same for the checkpoint before it."""
+        self._seen: set[str] = set()
+        """All that it has written or found, and has not removed."""
 
     def save(self, run: Run) -> None:
         """Write the run's state, and the rows that it has made since the last call, a round or more ago."""
-        round, place = run.state.round, f"checkpoints/{run.state.round:09}"
+        place = f"checkpoints/{run.state.round:09}"
         checkpoint = self.folder / place
-        self.folder.remove(place)
+        if not self.folder.discard(place):
+            # An earlier attempt's manifest must not vouch for our files while they are half written.
+            checkpoint.write(_MANIFEST, b"")
         files = {name: size for name, size in self._files.items() if name.startswith("tables/")}
         files |= self._write_tables(run)
 
         run.client_states.keep_in(self.folder)
         tree, arrays = encode(run.snapshot())
-        checkpoint.write(_TREE, text := json.dumps(tree).encode())
+        text = json.dumps(tree).encode()
+        checkpoint.write(_TREE, text)
         hashes = {_TREE: hashlib.sha256(text).hexdigest(), _ARRAYS: _write_arrays(arrays, checkpoint)}
         run.model_store.save(checkpoint)
-        files |= run.client_states.files() | {f"{place}/{name}": size for name, size in checkpoint.sizes().items()}
+        files |= run.client_states.files()
+        files |= {f"{place}/{name}": size for name, size in checkpoint.sizes().items() if name != _MANIFEST}
 
         manifest = {"format": FORMAT, "fedloom": __version__, "sha256": hashes, "files": files}
         checkpoint.write(_MANIFEST, json.dumps(manifest).encode())
-        for name in sorted(self._older - _units(files) - _units(self._files)):
-            self.folder.remove(name)
-        self.round, self._files, self._older = round, files, _units(self._files)
+        self.round = run.state.round
+        self._previous = self._files
+        self._files = files
+        self._seen |= _units(files)
+        self.prune()
 
     def latest(self) -> Saved | None:
         """The newest checkpoint that is whole. Rows after it are forgotten, and will be made again."""
         present = self.folder.sizes()
-        self.round, self._files, self._older = 0, {}, _units(present)
-        for name in reversed((self.folder / "checkpoints").names()):
-            checkpoint = self.folder / f"checkpoints/{name}"
-            if f"checkpoints/{name}/{_MANIFEST}" not in present:
-                continue
+        self.round = 0
+        self._files = {}
+        self._previous = {}
+        self._seen = _units(present)
+        places = [f"checkpoints/{name}" for name in (self.folder / "checkpoints").names()]
+        checkpoints = [self.folder / place for place in places if f"{place}/{_MANIFEST}" in present]
+        while checkpoints:
+            checkpoint = checkpoints.pop()
             try:
-                files, state = _read(checkpoint, present)
+                manifest = _manifest(checkpoint, present)
+                state = _read_state(checkpoint, manifest["sha256"])
             except _Damaged as error:
                 log.warning("Passing over the checkpoint %s: %s is missing or damaged.", checkpoint.url, error)
                 continue
-            self.round, self._files = state.round, files
+            self.round = state.round
+            self._files = manifest["files"]
+            self._previous = _files_of_newest(checkpoints, present)
             return Saved(state, checkpoint)
         return None
 
     def prune(self) -> None:
-        """Remove the checkpoints that a kill kept `save` from removing. The run may have no other `save` to come."""
-        earlier = [name for name in (self.folder / "checkpoints").names() if name < f"{self.round:09}"]
-        for name in earlier[:-1]:
-            self.folder.remove(f"checkpoints/{name}")
+        """Remove all that the latest two checkpoints do not need. After `latest`, that is what a kill left behind."""
+        needed = _units(self._files) | _units(self._previous)
+        # Sorted, checkpoints go before the segments and tables that they name.
+        for name in sorted(self._seen - needed):
+            self.folder.discard(name)
+        self._seen = needed
 
     def parts(self, table: str) -> Iterator[pd.DataFrame]:
         """The `history` or the `uploads` so far, piece by piece."""
@@ -99,7 +117,8 @@ class Checkpoints:
         return history_table([row for part in self.parts("history") for row in part.to_dict("records")])
 
     def _write_tables(self, run: Run) -> dict[str, int]:
-        rows, sizes = run.take_new_rows(), {}
+        rows = run.take_new_rows()
+        sizes = {}
         for name, table in {"history": history_table(rows.history), "uploads": uploads_table(rows.uploads)}.items():
             part = f"tables/{name}/{self.round + 1:09}-{run.state.round:09}.parquet"
             # The schema and the statistics would be most of a small part.
@@ -122,7 +141,8 @@ def _write_arrays(arrays: dict[str, Array], checkpoint: Store) -> str:
         return sha256_of(file)
 
 
-def _read(checkpoint: Store, present: dict[str, int]) -> tuple[dict[str, int], Any]:
+def _manifest(checkpoint: Store, present: dict[str, int]) -> Any:
+    """The manifest of a checkpoint whose files are all present, at their sizes."""
     try:
         manifest = json.loads(checkpoint.read(_MANIFEST))
     except (json.JSONDecodeError, UnicodeDecodeError):
@@ -131,13 +151,25 @@ def _read(checkpoint: Store, present: dict[str, int]) -> tuple[dict[str, int], A
     for name, size in manifest["files"].items():
         if present.get(name) != size:
             raise _Damaged(name)
+    return manifest
+
+
+def _files_of_newest(checkpoints: list[Store], present: dict[str, int]) -> dict[str, int]:
+    """The files of the last of these checkpoints that has them all, if any does."""
+    for checkpoint in reversed(checkpoints):
+        with contextlib.suppress(_Damaged):
+            return dict(_manifest(checkpoint, present)["files"])
+    return {}
+
+
+def _read_state(checkpoint: Store, hashes: dict[str, str]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name in _TREE, _ARRAYS:
             checkpoint.get_file(name, Path(folder, name))
-            if sha256_of(Path(folder, name)) != manifest["sha256"][name]:
+            if sha256_of(Path(folder, name)) != hashes[name]:
                 raise _Damaged(name)
         arrays = safetensors.numpy.load_file(Path(folder, _ARRAYS))
-        return manifest["files"], decode(json.loads(Path(folder, _TREE).read_bytes()), arrays)
+        return decode(json.loads(Path(folder, _TREE).read_bytes()), arrays)
 
 
 def _units(files: dict[str, int]) -> set[str]:

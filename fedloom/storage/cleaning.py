@@ -4,19 +4,21 @@ import contextlib
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from fedloom.core.environment import home
+from fedloom.storage.failures import NotRemoved
 from fedloom.storage.lease import Lease, LeaseHeld
 from fedloom.storage.records import STARTING, LaterFormat, RunRecord, run_folder, run_ids, run_lease
 from fedloom.storage.store import Store
 
 Kind = Literal["checkpoints", "shards", "frozen", "temporary"]
-Reason = Literal["running", "unfinished", "personal", "later format"]
+Reason = Literal["running", "unfinished", "personal", "later format", "not removed"]
 
 _CHECKPOINTS = ("checkpoints", "clients", "tables")
+_SHARDS_MANIFEST = "manifest.json"
 _TEMPORARY = re.compile(r"(.*/)?\.([0-9a-f]{32}$|[^/]+\.draft(?=/))")
 _ABANDONED_AFTER_S = 3600
 
@@ -41,6 +43,24 @@ class Cleaning:
     """The runs among the items that have personal models."""
     is_busy: bool = False
     """Whether all shards stay, since a sweep or a run that is starting may be about to use any."""
+    failures: list[str] = field(default_factory=list)
+    """Why some things could not be removed. What is left of them is not among the items."""
+    are_versions_kept: bool = False
+    """Whether the bucket keeps what was removed as earlier versions, so that no space is free yet."""
+
+    def remove(self, item: Item, names: Sequence[str]) -> int:
+        """Remove an item's files and folders in this order, count what has gone, and return the size of the rest."""
+        try:
+            for name in names:
+                self.are_versions_kept |= not item.store.remove(name)
+        except NotRemoved as error:
+            self.failures.append(str(error))
+            left = sum(_sizes_under(item.store, names).values())
+        else:
+            left = 0
+        if left < item.size or not left:
+            self.items.append(item._replace(size=item.size - left))
+        return left
 
 
 def clean(store: Store, only: Collection[str] = (), personal: bool = False, remove: bool = False) -> Cleaning:
@@ -48,7 +68,8 @@ def clean(store: Store, only: Collection[str] = (), personal: bool = False, remo
 
     Checkpoints that hold personal models go only with `personal`.
     """
-    cleaning, files = Cleaning(), _files(store)
+    cleaning = Cleaning()
+    files = _files(store)
     sizes: Counter[str] = Counter()
     for name, details in files.items():
         parts = name.split("/")
@@ -56,9 +77,13 @@ def clean(store: Store, only: Collection[str] = (), personal: bool = False, remo
             sizes["/".join(parts[:2])] += 0 if _TEMPORARY.match(name) else details["size"]
 
     def found(item: Item) -> None:
-        cleaning.items.append(item)
-        if remove:
-            item.store.remove(item.name)
+        if not remove:
+            cleaning.items.append(item)
+        elif item.kind == "shards":
+            # While their manifest is there, shards pass for whole.
+            cleaning.remove(item, [f"{item.name}/{_SHARDS_MANIFEST}", item.name])
+        else:
+            cleaning.remove(item, [item.name])
 
     for run_id in only or run_ids(store):
         if size := sizes[f"runs/{run_id}"]:
@@ -100,24 +125,32 @@ def _clean_run(store: Store, run_id: str, size: int, personal: bool, remove: boo
         return None
 
     reason = "running" if run_lease(store, run_id).holder() else reason_to_keep()
-    if remove and not reason:
+    item = Item("checkpoints", store, run_id, size)
+    if not reason and not remove:
+        cleaning.items.append(item)
+    elif not reason:
         try:
             with run_lease(store, run_id):  # It may have been extended just now.
-                for part in () if (reason := reason_to_keep()) else _CHECKPOINTS:
-                    run_folder(store, run_id).remove(part)
+                reason = reason_to_keep()
+                if not reason:
+                    size = cleaning.remove(item, [f"runs/{run_id}/{part}" for part in _CHECKPOINTS])
+                    reason = "not removed" if size else None
         except LeaseHeld:
             reason = "running"
     if reason:
         cleaning.kept[run_id] = reason, size
-    else:
-        cleaning.items.append(Item("checkpoints", store, run_id, size))
+    if reason and size >= item.size:
+        cleaning.personal.discard(run_id)
 
 
 def _needed_shards(store: Store, cleaning: Cleaning) -> tuple[set[str] | None, bool]:
     """The digests of the shards that runs need, or None if any may be; and whether a run is running."""
-    needed, is_running, is_known = set(), False, not cleaning.is_busy
+    needed = set()
+    is_running = False
+    is_known = not cleaning.is_busy
     for run_id in run_ids(store):
-        is_running |= (is_held := bool(run_lease(store, run_id).holder()))
+        is_held = bool(run_lease(store, run_id).holder())
+        is_running |= is_held
         try:
             record = RunRecord.read(store, run_id)
         except LaterFormat:
@@ -135,6 +168,11 @@ def _is_held(folder: Store) -> bool:
             if Lease(folder / name, name).holder():
                 return True
     return False
+
+
+def _sizes_under(store: Store, names: Sequence[str]) -> dict[str, int]:
+    """The size of each file that has one of these names or lies in such a folder, by its full path."""
+    return {path: details["size"] for name in names for path, details in (store / name).find().items()}
 
 
 def _files(store: Store) -> dict[str, dict[str, Any]]:

@@ -95,7 +95,7 @@ class ClientStates:
         if snapshot is None:
             return
         for segment in self._segments.keys() - self._checkpointed:
-            self._folder().remove(self._segments[segment][0])
+            self._folder().discard(self._segments[segment][0])
         self._forget()
         self._segments = dict(snapshot.get("segments", {}))
         self._checkpointed = set(self._segments)
@@ -131,7 +131,7 @@ class ClientStates:
             del self._live_bytes[segment]
             # The others go with the last checkpoint that needs them.
             if segment not in self._checkpointed:
-                self._folder().remove(name)
+                self._folder().discard(name)
         self._checkpointed -= set(sparse)
 
     def _survivors(self, segment: int) -> Iterator[tuple[Key, bytes]]:

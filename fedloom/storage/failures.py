@@ -6,11 +6,16 @@ from typing import Any
 from fedloom.core.errors import DiskFull, InputError, RunError
 from fedloom.core.retry import root_cause
 
+S3_BUSY = {"RequestTimeout", "IncompleteBody", "InternalError", "SlowDown"}
 _S3_FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientCapacity"}
 
 
 class NotImplementedByServer(RunError):
     """A server that speaks S3 lacks a feature that the request needs."""
+
+
+class NotRemoved(RunError):
+    """The store has kept something that it was asked to remove, as when we lack the right to delete."""
 
 
 def bucket_of(url: str) -> str:
@@ -33,7 +38,8 @@ def explain_s3(error: Exception, path: str) -> Exception | None:
     """An error for the user in place of s3fs's own. An outage, and a blob that exists or does not, are left alone."""
     from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
 
-    bucket, (status, code) = bucket_of(path), _answer(error)
+    bucket = bucket_of(path)
+    status, code = _answer(error)
     if code == "PreconditionFailed":
         return FileExistsError(path)
     if code in _S3_FULL:
@@ -63,7 +69,7 @@ def is_outage(error: BaseException) -> bool:
     status, code = _answer(error)
     if status:
         # S3 reports a stalled or cut upload with status 400, and may report a failure after a 200.
-        return is_transient_status(status) or code in ("RequestTimeout", "IncompleteBody", "InternalError", "SlowDown")
+        return is_transient_status(status) or code in S3_BUSY
     unreachable = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
     return isinstance(error, (*unreachable, aiohttp.ClientError, ConnectionError, TimeoutError))
 

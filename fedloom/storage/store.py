@@ -1,6 +1,8 @@
 """The store, which keeps shards, checkpoints and tables in a folder or under a prefix on S3."""
 
 import errno
+import functools
+import logging
 import os
 import shutil
 import uuid
@@ -15,9 +17,20 @@ import fsspec
 from fedloom.core.environment import bypass_proxy_for_loopback, home, make_folder, switch_telemetry_off
 from fedloom.core.errors import InputError, explain_full_disk
 from fedloom.core.retry import retry
-from fedloom.storage.failures import NotImplementedByServer, bucket_of, explain_local, explain_s3, is_outage
+from fedloom.storage.failures import (
+    S3_BUSY,
+    NotImplementedByServer,
+    NotRemoved,
+    bucket_of,
+    explain_local,
+    explain_s3,
+    is_outage,
+)
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_KEYS_PER_REQUEST = 1000
 
 
 def filesystem(url: str) -> Any:
@@ -113,19 +126,30 @@ class Store:
         """Test the server, since some ignore If-None-Match in silence."""
         if self.is_local:
             return
-        self.write(probe := f".{uuid.uuid4().hex}", b"")
+        probe = f".{uuid.uuid4().hex}"
+        self.write(probe, b"")
         try:
             if self._write_if_absent(probe, b""):
                 raise _no_conditional_writes(self.url)
         finally:
-            self.remove(probe)
+            self.discard(probe)
 
-    def remove(self, name: str) -> None:
-        """Remove a blob or a whole folder, if it is there."""
+    def remove(self, name: str) -> bool:
+        """Remove a blob or a whole folder, if it is there. Raises NotRemoved if any of it stays.
+
+        Returns whether its space is free, which it is not in a bucket that keeps earlier versions.
+        """
+        return self._call(_remove_file if self.is_local else _remove_keys, name)
+
+    def discard(self, name: str) -> bool:
+        """Remove what nothing needs any more, and return whether it is gone. If it stays, it only takes space."""
         try:
-            self._call(lambda fs, path: fs.rm(path, recursive=True), name)
-        except FileNotFoundError:
-            return
+            self.remove(name)
+        except NotRemoved as error:
+            log.debug("%s", error)
+            _warn_of_litter(self.url if self.is_local else bucket_of(self.url))
+            return False
+        return True
 
     def put_file(self, name: str, source: Path) -> None:
         """Copy a large local file in."""
@@ -140,7 +164,8 @@ class Store:
 
     def _call(self, operation: Callable[[Any, str], T], name: str, writes_to: Path | None = None) -> T:
         """Run `operation(file system, path)`, retrying through an outage and explaining its errors."""
-        fs, path = filesystem(self.url), f"{self.url}/{name}".rstrip("/")
+        fs = filesystem(self.url)
+        path = f"{self.url}/{name}".rstrip("/")
 
         def attempt() -> T:
             try:
@@ -174,6 +199,44 @@ def _write_atomically(path: Path, content: bytes | Path, move: Callable[[Path, P
         with temporary.open("ab") as file:
             os.fsync(file.fileno())
         move(temporary, path)
+
+
+def _remove_file(fs: Any, path: str) -> bool:
+    # Another process may be removing the same folder.
+    while os.path.lexists(path):
+        try:
+            if Path(path).is_dir() and not Path(path).is_symlink():
+                shutil.rmtree(path)
+            else:
+                Path(path).unlink()
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise NotRemoved(f"Cannot remove {path}: {error.strerror}.") from error
+    return True
+
+
+def _remove_keys(fs: Any, path: str) -> bool:
+    """s3fs's own `rm` ignores the keys that the server refuses to delete."""
+    bucket = fs.split_path(path)[0]
+    keys = [{"Key": found.removeprefix(f"{bucket}/")} for found in fs.find(path)]
+    is_freed = True
+    for start in range(0, len(keys), _KEYS_PER_REQUEST):
+        try:
+            answer = fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": keys[start:][:_KEYS_PER_REQUEST]})
+        except PermissionError as error:
+            raise NotRemoved(f"Cannot remove {path}: {error}") from error
+        for refusal in answer.get("Errors", []):
+            message = f"Cannot remove s3://{bucket}/{refusal['Key']}: {refusal['Code']}."
+            raise ConnectionError(message) if refusal["Code"] in S3_BUSY else NotRemoved(message)
+        if any(deleted.get("DeleteMarker") for deleted in answer.get("Deleted", [])):
+            is_freed = False
+    return is_freed
+
+
+@functools.cache
+def _warn_of_litter(where: str) -> None:
+    log.warning("%s does not let us remove files, so old checkpoints pile up there. No result is affected.", where)
 
 
 def _link(source: Path, target: Path) -> None:

@@ -162,3 +162,16 @@ def test_a_later_format_is_refused_and_left_alone(options, folder):
     folder.write("checkpoints/000000001/manifest.json", b'{"format": 999, "fedloom": "99.0"}')
     with pytest.raises(InputError, match=r"written by fedloom 99\.0\. Upgrade"):
         Checkpoints(folder).latest()
+
+
+def test_pruning_leaves_just_what_saving_would_have(options, folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "remove", lambda store, name: True)  # As if killed each time.
+        play(options, folder)
+    folder.write("clients/spilled-after-the-last-checkpoint", b"1")
+    checkpoints = Checkpoints(folder)
+    checkpoints.latest()
+    checkpoints.prune()
+    assert (folder / "checkpoints").names() == ["000000005", "000000006"]
+    assert set(folder.sizes()) == needed(folder)
+    assert_ends_as_if_unbroken(options, folder)
