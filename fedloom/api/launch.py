@@ -11,7 +11,8 @@ from typing import Self
 
 from fedloom.api.console import show_warnings
 from fedloom.api.progress import Display
-from fedloom.core.errors import InputError, explain_full_disk
+from fedloom.core.environment import writable_home
+from fedloom.core.errors import InputError, blaming_full_disk, require_room
 from fedloom.runtime.runtime import open_runtime
 from fedloom.storage.store import Store
 
@@ -37,8 +38,10 @@ class Resources:
 def ready_for_flows(resources: Resources, display: Display) -> Iterator[None]:
     """Connect to the servers, and show progress. Import a flow only inside, once Prefect has its settings."""
     show_warnings()
+    home = writable_home()
+    require_room(home)
     runtime = open_runtime(resources.workers, resources.device, resources.store, display, resources.worker_log_level)
-    with _outside_event_loop(), explain_full_disk(), display, runtime:
+    with _outside_event_loop(), blaming_full_disk(home), display, runtime:
         _free_earlier_runs()
         yield
 

@@ -43,6 +43,19 @@ def explain_full_disk(where: object = None) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def blaming_full_disk(folder: Path) -> Iterator[None]:
+    """Turn any failure into DiskFull if this folder has no room. A server's 500, for one, does not say why."""
+    try:
+        with explain_full_disk():
+            yield
+    except (DiskFull, InputError):
+        raise
+    except Exception:
+        require_room(folder)
+        raise
+
+
 def require_room(folder: Path) -> None:
     """Raise DiskFull if a folder has next to no room. Only writing can tell, since a quota does not show as space."""
     with suppress(OSError), explain_full_disk(folder), tempfile.TemporaryFile(dir=folder, buffering=0) as file:

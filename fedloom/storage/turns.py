@@ -1,8 +1,8 @@
-"""Turns at a SQLite database, for machines that share its folder.
+"""Turns at a file or a folder, such as a SQLite database, for machines that share a disk.
 
-On a network disk, SQLite's locks may hold only within one machine. So whoever uses the database first puts a flag
-beside it, and then looks for those of other machines. Of two that do so at once, at least one sees the other and
-steps back. The processes of one machine share a turn, and leave the rest to SQLite.
+On a network disk, file locks may hold only within one machine. So whoever uses the file first puts a flag beside it,
+and then looks for those of other machines. Of two that do so at once, at least one sees the other and steps back.
+The processes of one machine share a turn, and leave the rest to file locks.
 """
 
 import contextlib
@@ -12,7 +12,6 @@ import logging
 import os
 import random
 import socket
-import sqlite3
 import threading
 import time
 import uuid
@@ -39,9 +38,9 @@ class InUse(RunError):
 
 
 class _Flag(NamedTuple):
-    """An empty file that says who is using a database. Its time of change is the heartbeat."""
+    """An empty file that says who is using a path. Its time of change is the heartbeat."""
 
-    database: str
+    path: str
     host: str
     machine: str
     pid: str
@@ -53,31 +52,30 @@ class _Flag(NamedTuple):
 
 
 @contextlib.contextmanager
-def turn_at(database: Path, patience_s: float, on_loss: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Keep other machines from the database, for reading too. Raises InUse if a live one outlasts our patience.
+def turn_at(path: Path, patience_s: float, on_loss: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Keep other machines from this path, for reading too. Raises InUse if a live one outlasts our patience.
 
     `on_loss` is called from a thread if this process was silent for so long that another took it for dead.
     """
-    flag = _wait_for_turn(database, patience_s)
+    flag = _wait_for_turn(path, patience_s)
     if flag is None:
         yield
         return
     ended = threading.Event()
     try:
         threading.Thread(target=_send_heartbeats, args=[flag, ended, on_loss], daemon=True).start()
-        _drop_cached_pages(database)
         yield
     finally:
         ended.set()
         flag.unlink(missing_ok=True)
         # Other machines would need half a minute to tell that these are dead.
-        for other in _flags(database):
+        for other in _flags(path):
             if other.machine == _this_machine() and not psutil.pid_exists(int(other.pid)):
                 with contextlib.suppress(OSError):
-                    database.with_name(other.name).unlink()
+                    path.with_name(other.name).unlink()
 
 
-def _wait_for_turn(database: Path, patience_s: float) -> Path | None:
+def _wait_for_turn(path: Path, patience_s: float) -> Path | None:
     """Our flag, once it is the turn of this machine. None if nothing can be written there anyway."""
     heartbeats: dict[_Flag, tuple[int, float]] = {}
     # The sum of our pauses leaves out an outage of the disk, when nobody could beat.
@@ -85,16 +83,16 @@ def _wait_for_turn(database: Path, patience_s: float) -> Path | None:
     has_announced = False
     while True:
         try:
-            flag, rivals = _try_for_turn(database)
+            flag, rivals = _try_for_turn(path)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT):
                 return None
             raise
         if not rivals:
             return flag
-        holder = _living(database, rivals, heartbeats, waited_s)
+        holder = _living(path, rivals, heartbeats, waited_s)
         if holder:
-            message = f"{database} is in use by process {holder.pid} on {holder.host}"
+            message = f"{path} is in use by process {holder.pid} on {holder.host}"
             if waited_s >= patience_s:
                 raise InUse(message)
             if waited_s >= _ANNOUNCE_AFTER_S and not has_announced:
@@ -105,30 +103,28 @@ def _wait_for_turn(database: Path, patience_s: float) -> Path | None:
         waited_s += pause_s
 
 
-def _try_for_turn(database: Path) -> tuple[Path, list[_Flag]]:
+def _try_for_turn(path: Path) -> tuple[Path, list[_Flag]]:
     """Our flag and those of other machines. Ours stays only if there are none."""
-    ours = _Flag(database.name, socket.gethostname(), _this_machine(), str(os.getpid()), uuid.uuid4().hex[:8])
-    flag = database.with_name(ours.name)
+    ours = _Flag(path.name, socket.gethostname(), _this_machine(), str(os.getpid()), uuid.uuid4().hex[:8])
+    flag = path.with_name(ours.name)
     with contextlib.ExitStack() as stepping_back:
         # Changing the folder also makes NFS drop its cached listing.
         flag.touch(exist_ok=False)
         stepping_back.callback(flag.unlink, missing_ok=True)
-        rivals = [other for other in _flags(database) if other.machine != ours.machine]
+        rivals = [other for other in _flags(path) if other.machine != ours.machine]
         if not rivals:
             stepping_back.pop_all()
     return flag, rivals
 
 
-def _living(
-    database: Path, rivals: list[_Flag], heartbeats: dict[_Flag, tuple[int, float]], now_s: float
-) -> _Flag | None:
+def _living(path: Path, rivals: list[_Flag], heartbeats: dict[_Flag, tuple[int, float]], now_s: float) -> _Flag | None:
     """A rival whose heart has beaten since we last looked, if any. The flags of the long silent are removed.
 
     Watching for a change needs no agreement between the machines' clocks.
     """
     living = None
     for rival in rivals:
-        file = database.with_name(rival.name)
+        file = path.with_name(rival.name)
         try:
             # Only opening a file makes NFS ask for its time anew.
             with contextlib.suppress(PermissionError):
@@ -147,14 +143,14 @@ def _living(
     return living
 
 
-def _flags(database: Path) -> list[_Flag]:
-    prefix = f".{database.name}@"
+def _flags(path: Path) -> list[_Flag]:
+    prefix = f".{path.name}@"
     try:
-        names = [file.name for file in database.parent.iterdir()]
+        names = [file.name for file in path.parent.iterdir()]
     except FileNotFoundError:
         return []
     fields = [name.removeprefix(prefix).split("@") for name in names if name.startswith(prefix)]
-    return [_Flag(database.name, *each) for each in fields if len(each) == len(_Flag._fields) - 1]
+    return [_Flag(path.name, *each) for each in fields if len(each) == len(_Flag._fields) - 1]
 
 
 def _this_machine() -> str:
@@ -169,10 +165,3 @@ def _send_heartbeats(flag: Path, ended: threading.Event, on_loss: Callable[[], o
             if error.errno in (errno.ENOENT, errno.ESTALE) and not ended.is_set():
                 on_loss()
                 return
-
-
-def _drop_cached_pages(database: Path) -> None:
-    """Open the file, which makes NFS look for what other machines wrote. Our pooled connections stay open."""
-    # By way of SQLite, since closing any other descriptor would drop this process's locks on the file.
-    with contextlib.suppress(sqlite3.Error):
-        sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True).close()

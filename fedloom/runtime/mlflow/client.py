@@ -23,7 +23,7 @@ from requests import exceptions
 from sqlalchemy.exc import SQLAlchemyError
 
 from fedloom.core.environment import home, writable_home
-from fedloom.core.errors import InputError, RunError, explain_full_disk
+from fedloom.core.errors import InputError, RunError, explain_full_disk, require_room
 from fedloom.core.retry import retry
 from fedloom.runtime.addresses import home_database, without_login
 from fedloom.runtime.mlflow.artifact_root import artifact_root, require_reachable
@@ -52,7 +52,7 @@ def open_tracking(uri: str) -> MlflowClient:
     # It logs each error that it then raises, with its SQL and its traceback.
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     try:
-        with explain_full_disk(_place(uri)):
+        with _explaining_full_disk(uri):
             if uri.startswith("sqlite:"):
                 _open_sqlite(uri)
             return MlflowClient(uri)
@@ -80,6 +80,18 @@ def _open_sqlite(uri: str) -> None:
         SqlAlchemyStore(uri, artifact_root(uri))
 
 
+@contextlib.contextmanager
+def _explaining_full_disk(uri: str) -> Iterator[None]:
+    try:
+        with explain_full_disk(_place(uri)):
+            yield
+    except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
+        # So SQLite reports a quota that is used up, which MLflow then takes for an outage.
+        if re.search("disk I/O error|unable to open database file", str(error)):
+            require_room(Path(_place(uri)).parent if uri.startswith("sqlite:") else home())
+        raise
+
+
 def _place(uri: str) -> str:
     """The address without its login, or SQLite's file."""
     return without_login(uri).removeprefix("sqlite:///")
@@ -91,7 +103,7 @@ def call_mlflow(uri: str, call: Callable[[MlflowClient], T]) -> T:
 
     def attempt() -> T:
         client = open_tracking(uri)
-        with explain_full_disk(_place(uri)), turn_if_sqlite(uri):
+        with _explaining_full_disk(uri), turn_if_sqlite(uri):
             return call(client)
 
     try:

@@ -26,16 +26,23 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def turn_if_sqlite(uri: str) -> Iterator[None]:
     """Keep other machines from a database that is a file. Turns are short, so the jobs of an array can share one."""
-    file = make_url(uri).database if uri.startswith("sqlite:") else None
+    name = make_url(uri).database if uri.startswith("sqlite:") else None
+    if not name:
+        yield
+        return
+    file = Path(name).resolve()
     with contextlib.ExitStack() as stack:
         try:
-            if file:
-                stack.enter_context(turn_at(Path(file).resolve(), retry_timeout_s()))
+            stack.enter_context(turn_at(file, retry_timeout_s()))
         except InUse as error:
             raise RunError(
                 f"{error}, and only one machine at a time can use it. Stop that process, "
                 "or set MLFLOW_TRACKING_URI to a server, or FEDLOOM_HOME to a folder of this machine's own."
             ) from None
+        # Opening the file makes NFS drop the pages that another machine has changed, for pooled connections too.
+        # Only SQLite may do it: closing any other descriptor would drop this process's locks on the file.
+        with contextlib.suppress(sqlite3.Error):
+            sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True).close()
         yield
 
 

@@ -9,10 +9,15 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedloom.core.environment import make_folder, writable_home
 from fedloom.storage.turns import InUse, turn_at
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger(__name__)
 
@@ -38,3 +43,20 @@ def holding_database() -> Iterator[None]:
     """In the server: keep this machine's turn, even while the parent is suspended, and end at once if it is lost."""
     with turn_at(Path(os.environ["PREFECT_HOME"], _DATABASE), math.inf, on_loss=lambda: os._exit(1)):
         yield
+
+
+def dropping_unstored_logs(app: "ASGIApp") -> "ASGIApp":
+    """Wrap the server so that it drops log lines which it cannot store, as on a full disk.
+
+    Prefect's client would print an error for each batch, and no setting stops it.
+    """
+
+    async def answer(scope: "Scope", receive: "Receive", send: "Send") -> None:
+        async def send_as_stored(message: "Message") -> None:
+            if message.get("status") == HTTPStatus.INTERNAL_SERVER_ERROR:
+                message = {**message, "status": HTTPStatus.ACCEPTED}
+            await send(message)
+
+        await app(scope, receive, send_as_stored if scope.get("path") == "/api/logs/" else send)
+
+    return answer
