@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import psutil
 
-from fedloom.core.errors import InputError, RunError
+from fedloom.core.errors import DiskFull, InputError, RunError
 from fedloom.storage.store import Store
 
 _MISSED_HEARTBEATS = 6
@@ -37,6 +37,7 @@ class Lease:
         self._what = what
         self._heartbeat_s = heartbeat_s
         self._released = threading.Event()
+        self._has_tried_to_release = threading.Event()
         self._token = uuid.uuid4().hex
 
     def __enter__(self) -> Self:
@@ -46,13 +47,12 @@ class Lease:
         self._number = last + 1
         if not self._folder.create(_name(self._number), self._entry(beat=0)):
             raise LeaseHeld(f"{self._what} has just been taken up by another process.")
-        self._thread = threading.Thread(target=self._send_heartbeats, daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._hold, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._thread.join(self._heartbeat_s)
+        self._has_tried_to_release.wait(self._heartbeat_s)
 
     def holder(self) -> str | None:
         """The process that has the lease, if any. For one on another machine this takes up to six heartbeats."""
@@ -84,13 +84,24 @@ class Lease:
                 return beat is not None
         return False
 
-    def _send_heartbeats(self) -> None:
-        beat: int | None = 0
-        while beat is not None:
-            beat = None if self._released.wait(self._heartbeat_s) else beat + 1
-            # The holder's own writes will report a store that has failed.
-            with contextlib.suppress(OSError, InputError, RunError):
-                self._folder.write(_name(self._number), self._entry(beat))
+    def _hold(self) -> None:
+        beat = 0
+        while not self._released.wait(self._heartbeat_s):
+            beat += 1
+            self._write(beat)
+        # A notebook lives on after a full disk has ended its run, and would seem to hold the lease for ever.
+        while isinstance(self._write(beat=None), DiskFull):
+            self._has_tried_to_release.set()
+            time.sleep(self._heartbeat_s / _POLLS_PER_HEARTBEAT)
+        self._has_tried_to_release.set()
+
+    def _write(self, beat: int | None) -> Exception | None:
+        """Rewrite our file, and return any error. The holder's own writes will report a store that has failed."""
+        try:
+            self._folder.write(_name(self._number), self._entry(beat))
+        except (OSError, InputError, RunError) as error:
+            return error
+        return None
 
     def _entry(self, beat: int | None) -> bytes:
         """The content of the lease's file. A beat of None means that it was released."""

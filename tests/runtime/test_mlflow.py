@@ -1,7 +1,10 @@
+import errno
 import http.server
 import json
+import logging
 import math
 import os
+import sqlite3
 import threading
 import traceback
 from importlib import resources
@@ -11,6 +14,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 import requests
 from mlflow.entities import Metric
+from sqlalchemy.exc import OperationalError
 
 from fedloom.core.errors import InputError, RunError
 from fedloom.runtime.mlflow import pages
@@ -193,7 +197,7 @@ def test_a_run_that_never_gets_going_is_not_left_running(mlflow, uri):
     assert mlflow.get_run(tracker.run_id).info.status == "FAILED"
 
 
-def test_a_full_database_is_named_and_not_waited_for(mlflow, uri):
+def test_a_full_database_is_named_and_not_waited_for(mlflow, uri, caplog, monkeypatch):
     def fill(client):
         with client._tracking_client.store.ManagedSessionMaker(read_only=False) as session:
             database = session.connection()
@@ -204,8 +208,26 @@ def test_a_full_database_is_named_and_not_waited_for(mlflow, uri):
             finally:
                 database.exec_driver_sql(f"PRAGMA max_page_count = {limit}")
 
+    monkeypatch.setattr(logging.getLogger("mlflow"), "propagate", True)
     with pytest.raises(RunError, match=r"The disk that holds /.*mlflow\.db is full"):
         call_mlflow(uri, fill)
+    assert "SQL" not in caplog.text
+
+
+def test_a_used_up_quota_is_not_taken_for_an_outage(mlflow, uri, monkeypatch):
+    def write(client):
+        with client._tracking_client.store.ManagedSessionMaker(read_only=False):
+            raise OperationalError("COMMIT", (), sqlite3.OperationalError("disk I/O error"))
+
+    def over_quota(fd):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setenv("FEDLOOM_PATIENCE_S", "0")
+    with pytest.raises(RunError, match="has not answered"):
+        call_mlflow(uri, write)
+    monkeypatch.setattr(os, "fsync", over_quota)
+    with pytest.raises(RunError, match=r"The disk that holds /.* is full"):
+        call_mlflow(uri, write)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import contextlib
+import errno
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -10,6 +12,7 @@ import pytest
 from fedloom.storage import lease
 from fedloom.storage.lease import Lease, LeaseHeld, LeaseLost
 from fedloom.storage.store import Store
+from tests.running import wait_for
 
 HOLD = """
 import sys
@@ -72,3 +75,14 @@ def test_a_silent_machine_loses_it_and_learns_so(folder):
             successor.check()
             with pytest.raises(LeaseLost, match="taken over"):
                 silent.check()
+
+
+def test_it_is_released_once_a_full_disk_has_room_again(folder, monkeypatch):
+    def no_room(fd):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with Lease(folder, "It", heartbeat_s=0.5):
+        monkeypatch.setattr(os, "fsync", no_room)
+    assert Lease(folder, "It").holder()
+    monkeypatch.undo()
+    wait_for(lambda: not Lease(folder, "It").holder(), 10)
