@@ -187,4 +187,4 @@ def _rule(options: StageOptions, plan: RunPlan, size: int) -> AggregationRule:
 
     if plan.among_peers:
         return AdditiveShares(chosen, size, options.seed)
-    return Masking(chosen, size, options.seed, plan.over_selection, options.privacy.type == "central")
+    return Masking(chosen, size, options.seed, options.privacy.type == "central")

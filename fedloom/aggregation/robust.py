@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from fedloom.aggregation.aggregators import Aggregator, GatheringAggregator, NothingToReport, Term
-from fedloom.aggregation.stage import AggregationRule, RunPlan, State, Turnout, Weighting
+from fedloom.aggregation.stage import AggregationRule, State, Turnout, Weighting
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array, as_written, floor_of, l2_norm
 from fedloom.core.options import Options, Unused
@@ -119,8 +119,8 @@ class Krum(RobustRule):
         best = [terms[index] for index in np.argsort(scores, kind="stable")[: self.keep]]
         return _weighted_mean(best)
 
-    def start(self, state: State, plan: RunPlan) -> None:
-        uploads = plan.usual_uploads
+    def check(self, turnout: Turnout) -> None:
+        uploads = turnout.updates
         if uploads and uploads < self._fewest:
             raise InputError(
                 f"aggregation: krum needs 2 × attackers + 3 = {self._fewest} {self._inputs}, and a round has "
@@ -210,18 +210,17 @@ class Bucketing(AggregationRule):
     def aggregator(self, state: State, round: int, asked: Mapping[int, float]) -> Aggregator[Any]:
         return _InBuckets(self.rule.aggregator(state, round, asked), self.rule.bucket_size, self.seed, round)
 
-    def start(self, state: State, plan: RunPlan) -> None:
-        uploads, size = plan.usual_uploads, self.rule.bucket_size
-        if uploads and uploads <= size:
+    def check(self, turnout: Turnout) -> None:
+        uploads = turnout.updates
+        size = self.rule.bucket_size
+        if uploads is None:
+            return
+        if uploads <= size:
             raise InputError(
                 f"aggregation.bucket_size is {size}, so one bucket would hold all {uploads} updates of a round, "
                 "and the rule would be the mean. Lower it, or ask more clients a round."
             )
-        self.rule.start(state, replace(plan, usual_uploads=uploads and -(-uploads // size)))
-
-    def check(self, turnout: Turnout) -> None:
-        if turnout.updates is not None:
-            self.rule.check(replace(turnout, updates=-(-turnout.updates // self.rule.bucket_size)))
+        self.rule.check(replace(turnout, updates=-(-uploads // size)))
 
     def close_round(self, state: State, round: int, aggregate: Array | None) -> None:
         self.rule.close_round(state, round, aggregate)

@@ -40,6 +40,8 @@ class Turnout:
 
     updates: int | None
     """How many updates a round combines. It is unknown under a user's `on_upload`."""
+    asked: int
+    """How many clients a synchronous round asks, which is more under over-selection."""
     at_work: int
     """About how many clients train at the same time."""
 

@@ -25,7 +25,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def override(section: Section, options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`options` with `overrides` merged in, whose keys may be dotted at any depth.
 
-    Where an override changes a `type`, the old type's fields that the new one lacks are dropped.
+    Where an override changes a `type`, the old type's fields that the new one lacks are dropped, as are empty ones.
     """
     return _merge(section, with_references(options), _nest(with_references(overrides)))
 
@@ -78,7 +78,7 @@ def _merge(section: Section | None, old: Mapping[str, Any], new: Mapping[str, An
             }
             continue
         if field and member and member is not member_for(field, before.get("type")):
-            before = {name: kept for name, kept in before.items() if name in member.model_fields}
+            before = {name: kept for name, kept in before.items() if name in member.model_fields and kept is not None}
         merged[key] = _merge(member, before, value)
     return merged
 

@@ -62,7 +62,7 @@ def loss(model):
     ("strategy", "edges", "own", "averaged"),
     [
         (RING, [(i, (i + 1) % 6) for i in range(6)], "peers_test_loss", "test_loss"),
-        ({"type": "Local"}, [], "test_loss", "averaged_test_loss"),
+        ({"type": "Local"}, [], "test_loss", None),
     ],
 )
 def test_metrics_of_the_peers_and_of_their_average(strategy, edges, own, averaged):
@@ -70,7 +70,8 @@ def test_metrics_of_the_peers_and_of_their_average(strategy, edges, own, average
     mean = ref.peers(world, 3, edges)
     last = simulate(strategy, 3).history.iloc[-1]
     assert last[own] == pytest.approx(np.mean([loss(model) for model in world.models]), rel=1e-5)
-    assert last[averaged] == pytest.approx(loss(mean), rel=1e-5)
+    assert averaged is None or last[averaged] == pytest.approx(loss(mean), rel=1e-5)
+    assert "averaged_test_loss" not in last
     assert last["consensus_distance"] == pytest.approx(np.sqrt(np.sum((world.models - mean) ** 2) / 6), rel=1e-4)
 
 

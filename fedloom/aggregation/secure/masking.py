@@ -11,10 +11,10 @@ from fedloom.aggregation.aggregators import Aggregator
 from fedloom.aggregation.options import SecureAggregation
 from fedloom.aggregation.secure.primitives import BYTES_PER_VALUE, FixedPoint, clamp
 from fedloom.aggregation.secure.protocol import RoundSetup, message_bytes, protocol_for
-from fedloom.aggregation.stage import CountingStage, MeanRule, RunPlan, State
+from fedloom.aggregation.stage import CountingStage, MeanRule, Turnout
 from fedloom.core.errors import InputError
 from fedloom.core.messages import ClientResult, ClientTask
-from fedloom.core.numeric import Array, ceil_of
+from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,6 @@ class Masking(CountingStage, MeanRule):
     options: SecureAggregation
     size: int
     seed: int
-    over_selection: float = 1.0
     always_opens: bool = False
     """Under central privacy: a round that failed for want of one client would tell that it was missing."""
     counter = "values_clamped"
@@ -86,12 +85,11 @@ class Masking(CountingStage, MeanRule):
         more_down, more_up = message_bytes(self._degree(asked))
         return down + more_down, BYTES_PER_VALUE * self.size + more_up
 
-    def start(self, state: State, plan: RunPlan) -> None:
-        super().start(state, plan)
-        if (uploads := plan.usual_uploads) is None:
-            return
-        asked = ceil_of(self.over_selection, uploads)
-        if (threshold := self._threshold(asked)) > uploads:
+    def check(self, turnout: Turnout) -> None:
+        uploads = turnout.updates
+        asked = turnout.asked
+        threshold = self._threshold(asked)
+        if uploads is not None and threshold > uploads:
             raise InputError(
                 f"aggregation: secure needs {threshold} uploads to open their sum, and a round takes only {uploads}. "
                 "Raise strategy.fraction_of_clients_per_round"

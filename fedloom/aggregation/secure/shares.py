@@ -13,7 +13,7 @@ import numpy as np
 from fedloom.aggregation.aggregators import Aggregator, GatheringAggregator, NothingToReport, Term
 from fedloom.aggregation.options import SecureAggregation
 from fedloom.aggregation.secure.primitives import BYTES_PER_VALUE, KEY_BYTES, FixedPoint, add_mask, clamp
-from fedloom.aggregation.stage import AggregationRule, CountingStage, RunPlan, State
+from fedloom.aggregation.stage import AggregationRule, CountingStage, State, Turnout
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
@@ -55,12 +55,11 @@ class AdditiveShares(CountingStage, AggregationRule):
         each_way = 2 * self.size * (4 if self.options.max_share_value else BYTES_PER_VALUE)
         return each_way, each_way
 
-    def start(self, state: State, plan: RunPlan) -> None:
-        super().start(state, plan)
-        if (peers := plan.usual_uploads or 0) < _FEWEST_PEERS:
+    def check(self, turnout: Turnout) -> None:
+        if turnout.asked < _FEWEST_PEERS:
             raise InputError(
                 f"aggregation: secure needs {_FEWEST_PEERS} peers, or each could work out the other's model, "
-                f"and there are {peers}. Add clients, or use the mean."
+                f"and there are {turnout.asked}. Add clients, or use the mean."
             )
 
 

@@ -12,6 +12,7 @@ from fedloom.algorithms.server.base import Server, Strategy, Upload
 from fedloom.algorithms.server.options import (
     HAS_NO_WEIGHTS,
     STEPS_PER_UPLOAD,
+    WAITS_FOR_NO_ROUND,
     BuiltInStrategy,
     ParticipantOptions,
     SelectingOptions,
@@ -36,7 +37,7 @@ class FedAsyncOptions(SelectingOptions, ParticipantOptions):
 
     def unused(self) -> Iterator[Unused]:
         yield from super().unused()
-        yield HAS_NO_WEIGHTS
+        yield from (HAS_NO_WEIGHTS, WAITS_FOR_NO_ROUND)
 
     def build(self) -> Strategy:
         return FedAsync(self)

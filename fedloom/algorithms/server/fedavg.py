@@ -6,8 +6,8 @@ all:      w ← w + Σ p_k Δ_k
 
 from typing import Literal
 
-from fedloom.algorithms.server.base import Server, Strategy
-from fedloom.algorithms.server.options import AveragingOptions, BuiltInStrategy
+from fedloom.algorithms.server.base import Strategy
+from fedloom.algorithms.server.options import AveragingOptions
 
 
 class FedAvgOptions(AveragingOptions):
@@ -18,11 +18,4 @@ class FedAvgOptions(AveragingOptions):
     traits = ("steps by the mean", "runs on shards")
 
     def build(self) -> Strategy:
-        return FedAvg(self)
-
-
-class FedAvg(BuiltInStrategy):
-    options: FedAvgOptions
-
-    def on_round_end(self, server: Server) -> None:
-        server.step(server.aggregate(server.total_weight if self.options.average_over == "all" else None))
+        return self.apply_to(Strategy())  # Its hooks are FedAvg as they are.

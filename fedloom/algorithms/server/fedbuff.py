@@ -11,6 +11,7 @@ from pydantic import Field
 from fedloom.algorithms.server.base import Server, Strategy, Upload
 from fedloom.algorithms.server.options import (
     HAS_NO_WEIGHTS,
+    WAITS_FOR_NO_ROUND,
     BuiltInStrategy,
     ParticipantOptions,
     SelectingOptions,
@@ -35,7 +36,7 @@ class FedBuffOptions(SelectingOptions, ParticipantOptions):
 
     def unused(self) -> Iterator[Unused]:
         yield from super().unused()
-        yield HAS_NO_WEIGHTS
+        yield from (HAS_NO_WEIGHTS, WAITS_FOR_NO_ROUND)
         if self.concurrency == 1:
             yield Unused((".staleness",), "with one client at work, no upload is stale")
 

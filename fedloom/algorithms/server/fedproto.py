@@ -64,12 +64,13 @@ class FedProtoClient(Client):
         return ["*"]
 
     def train(self, task: LocalTask) -> Weights:
-        if task.targets.is_floating_point() or task.targets.ndim != 1:
+        classes = task.class_numbers(task.targets)
+        if classes.is_floating_point() or classes.ndim != 1:
             raise InputError("strategy: FedProto needs one class for each row, and this task has none.")
 
         def loss(model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
             outputs, features = task.features(model, inputs)
-            is_known, place = (targets[:, None] == task.received["classes"]).max(1)
+            is_known, place = (task.class_numbers(targets)[:, None] == task.received["classes"]).max(1)
             gaps = (features - task.received["prototypes"][place]) * is_known[:, None]
             return task.loss(outputs, targets) + self.regularization * gaps.square().mean()
 
@@ -79,10 +80,11 @@ class FedProtoClient(Client):
 
 
 def _send_prototypes(task: LocalTask, model: nn.Module) -> None:
-    classes, counts = task.targets.unique(return_counts=True)
+    classes, counts = task.class_numbers(task.targets).unique(return_counts=True)
     totals: Any = 0
     for inputs, targets in task.rows():
-        totals += (classes[:, None] == targets).float() @ task.features(model, inputs)[1].float()
+        is_of_class = classes[:, None] == task.class_numbers(targets)
+        totals += is_of_class.float() @ task.features(model, inputs)[1].float()
     task.send(classes=classes.int(), counts=counts.int(), prototypes=totals / counts[:, None])
 
 

@@ -37,6 +37,11 @@ NOTHING_TRAVELS = Unused(
 )
 NO_SERVER_STEP = Unused(("server.optimizer", "server.groups"), "there is no server to take the step")
 COUNTS_CLIENTS_ALIKE = Unused(("aggregation.weighting: examples",), "the strategy counts all clients alike")
+WAITS_FOR_NO_ROUND = Unused(
+    (".min_participants",),
+    "every client is always available, and no round is skipped",
+    unless=("devices.delays: trace",),
+)
 HAS_NO_WEIGHTS = Unused(("aggregation.weighting",), "the strategy's rule has no weight for a client")
 
 

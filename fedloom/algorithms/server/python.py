@@ -1,6 +1,8 @@
 """A user's own strategy."""
 
-from collections.abc import Iterator
+import dis
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from fedloom.algorithms.server.base import Strategy
@@ -46,4 +48,10 @@ class PythonStrategyOptions(AveragingOptions, Python):
 
 
 def _has_own_schedule(strategy: Strategy) -> bool:
-    return strategy.schedule is not Strategy.schedule
+    return strategy.schedule is not Strategy.schedule or _replaces_schedule(strategy.on_start)
+
+
+def _replaces_schedule(hook: Callable[..., None]) -> bool:
+    """Whether a hook assigns a schedule without reading the one before. It cannot be run yet: there is no server."""
+    uses = {each.opname for each in dis.get_instructions(inspect.unwrap(hook)) if each.argval == "schedule"}
+    return uses == {"STORE_ATTR"}
