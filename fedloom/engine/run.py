@@ -112,7 +112,10 @@ class Run:
         self._exchange.check_schedule()
         self._start_strategy()
         if not saved:
-            check_new_run(options.strategy, strategy, self.pipeline, self.shards, self._exchange.duration_us)
+            duration_us = self._exchange.duration_us
+            check_new_run(
+                options.strategy, strategy, self.pipeline, self.shards, duration_us, trains_its_own_way(client)
+            )
         refuse_endless(options, strategy.schedule, clock, self._exchange.duration_us)
         scorer = Scorer(options.evaluation, context.setup, options.seed)
         self._evaluator = Evaluator(options.evaluation, scorer, hooks, self.model_store)
@@ -321,7 +324,6 @@ def _plan(options: Experiment, strategy: Strategy, clients: int, draws_uniformly
         usual_uploads=schedule.usual_uploads(clients) if options.strategy.is_built_in else None,
         most_from_one_client=schedule.most_from_one_client,
         fraction=rounds.fraction,
-        over_selection=rounds.over_selection,
         draws_uniformly=draws_uniformly,
         among_peers="peers" in options.strategy.traits,
         round_limit=options.stop.round_limit,
