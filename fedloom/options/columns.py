@@ -7,7 +7,8 @@ _SCORE = re.compile(r"(?:personal_|unseen_|peers_|averaged_)?(?:test|validation)
 _OVER_CLIENTS = re.compile(r"(?:personal|client|estimated_client)_(.+)_(?:mean|worst_decile)")
 _OF_EITHER_MODEL = re.compile(r"(?:personal_)?((?:test|validation)_.+)")
 _SPREAD_OF_EITHER_MODEL = re.compile(r"(?:personal|client)_(.+_(?:mean|std|worst_decile))")
-_ON_TEST_ROWS = re.compile(r"(\w+_)?test_.+|backdoor_.+|(personal|client|estimated_client)_.+_(mean|std|worst_decile)")
+_OF_A_BACKDOOR = ("personal_backdoor_accuracy", "backdoor_accuracy")
+_ON_TEST_ROWS = re.compile(r"(\w+_)?(test|backdoor)_.+|(personal|client|estimated_client)_.+_(mean|std|worst_decile)")
 
 
 def score_of(column: str) -> str | None:
@@ -34,9 +35,11 @@ def used_column(column: str, logged: Collection[str]) -> str | None:
     candidates = [column]
     if found := _OF_EITHER_MODEL.fullmatch(column):
         candidates = [f"personal_{found[1]}"]
-        # Beside an averaged model's figure, the plain one is the mean over the peers' own models.
+        # Earlier runs of Local have an averaged model's figure. Their plain one is of the peers' own models.
         if not has_personal_models(logged) or f"averaged_{found[1]}" in logged:
             candidates.append(found[1])
     elif found := _SPREAD_OF_EITHER_MODEL.fullmatch(column):
         candidates = [f"personal_{found[1]}", f"client_{found[1]}"]
+    elif column in _OF_A_BACKDOOR:
+        candidates = list(_OF_A_BACKDOOR)
     return next((each for each in candidates if each in logged), None)

@@ -245,9 +245,11 @@ class Report:
     @cached_property
     def goal(self) -> Target | None:
         """The target, to be met in the direction in which its metric is better."""
-        if self.target is None or self.target.direction or self.stops_at_target or not score_of(self.target.metric):
+        if self.target is None or self.target.direction or not score_of(self.target.metric):
             return self.target
-        is_lower = self.criteria.is_lower_better(self.target.metric)
+        # A run that stops there knows nothing of the report's options.
+        criteria = Criteria(self.mains) if self.stops_at_target else self.criteria
+        is_lower = criteria.is_lower_better(self.target.metric)
         return self.target.model_copy(update={"direction": "below" if is_lower else "above"})
 
     def target_is_on(self, metric: str) -> bool:

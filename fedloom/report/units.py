@@ -55,7 +55,7 @@ def lower_is_better(metric: str) -> bool | None:
     """
     if is_running_total(metric):
         return metric not in ("participation", "uploads_applied")
-    if metric in TO_TARGET or metric.endswith("_std") or metric.startswith("backdoor_"):
+    if metric in TO_TARGET or metric.endswith("_std") or metric.endswith("backdoor_accuracy"):
         return True
     return stopping.lower_is_better(metric) if stopping.name_tells_direction(metric) else None
 

@@ -1,19 +1,23 @@
 """A dry run: checking a cell's options against its data, without training."""
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 
-from fedloom.core.errors import InputError, suggestion
+from fedloom.core.errors import InputError, RunError, suggestion
 from fedloom.core.options import Python
 from fedloom.data.io.files import Fetched
 from fedloom.data.shards import Shards
+from fedloom.engine.bypass import Bypassed
 from fedloom.engine.run import Run
 from fedloom.options.columns import score_of, used_column
 from fedloom.options.experiment import Experiment
 from fedloom.options.stopping import Target
+from fedloom.options.tuning import Range
 from fedloom.sweeps.cells import cells_of
 from fedloom.sweeps.held_out import check_tuned_data
-from fedloom.sweeps.plan import ErrorCollector, Plan, Setting, by_data
+from fedloom.sweeps.plan import ErrorCollector, Plan, Setting, by_data, plan_of
+from fedloom.sweeps.recipe import Recipe, extremes
 
 
 def cached_shards(
@@ -42,6 +46,43 @@ def dry_run(options: Experiment, shards: Shards, target: Target | None = None) -
         if target and not used_column(target.metric, logged):
             raise InputError(f"target.metric: this run has no '{target.metric}'. {suggestion(target.metric, logged)}")
         return run.trainer
+
+
+def without_bypassed(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> Plan:
+    """The plan, in which a variant goes without the inherited options that a client of the user's goes around.
+
+    Any other mistake is left to the dry runs, and so is such an option that the variant sets itself.
+    """
+    # Without another row to serve, the base's options are the client's own.
+    if not plan.sweep.variants and len({setting.experiment.client.model_dump_json() for setting in plan.settings}) == 1:
+        return plan
+    bypassed = {}
+    for setting in plan.settings:
+        recipe = setting.recipe
+        # Leaving out the optimizer may show that its rate is of no use either.
+        while found := _bypassed(recipe, setting.ranges, plan.seeds[0], shards_of):
+            bypassed[setting.name] = [*recipe.bypassed, *found]
+            recipe = dataclasses.replace(recipe, bypassed=bypassed[setting.name])
+    return plan_of(plan.sweep, bypassed) if bypassed else plan
+
+
+def _bypassed(
+    recipe: Recipe, ranges: Mapping[str, Range], seed: int, shards_of: Callable[[Experiment], Shards]
+) -> list[str]:
+    """The further inherited options that a setting's client goes around, as a trial task shows."""
+    for values in extremes(ranges):
+        options = recipe.build(values).experiment.model_copy(update={"seed": seed})
+        if not isinstance(options.client, Python):
+            continue
+        try:
+            Run(options, shards_of(options)).close()
+        except Bypassed as error:
+            return [option for option in error.options if not (recipe.sets_itself(option) or option in recipe.bypassed)]
+        except RunError:
+            raise
+        except Exception:
+            break  # The cell's own dry run reports it.
+    return []
 
 
 def tuning_metrics(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> dict[str, str]:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,6 @@ from fedloom.core.randomness import stream
 from fedloom.options.experiment import Experiment, flatten
 from fedloom.options.loading import preflight
 from fedloom.options.names import short_names, show_value
-from fedloom.options.overrides import sets
 from fedloom.options.report import ReportOptions
 from fedloom.options.stopping import Target
 from fedloom.options.tuning import Range, TuningOptions, Values, ranges_of
@@ -65,6 +64,7 @@ class Setting:
 class Plan:
     """All that follows from a sweep's options alone, before any data is read or any module is loaded."""
 
+    sweep: Comparison
     settings: list[Setting]
     baselines: dict[str, list[str]]
     seeds: list[int]
@@ -112,8 +112,9 @@ class Plan:
         errors.raise_if_any()
 
 
-def plan_of(sweep: Comparison) -> Plan:
-    settings = expand(sweep)
+def plan_of(sweep: Comparison, bypassed: Mapping[str, Collection[str]] = {}) -> Plan:
+    """The sweep's plan. `bypassed` has, by a setting's name, the options that its client was seen to go around."""
+    settings = expand(sweep, bypassed)
     _check_inherited(sweep, settings)
     if sweep.tuning != TuningOptions() and not any(setting.ranges for setting in settings):
         raise InputError("tuning has nothing to tune. Give the options and their ranges under `tune:`.")
@@ -122,7 +123,7 @@ def plan_of(sweep: Comparison) -> Plan:
     target = sweep.target or (stops_at.pop() if len(stops_at) == 1 else None)
     sweep.report.check([setting.point for setting in settings], target)
     seeds = sweep.seeds or [settings[0].experiment.seed]
-    return Plan(settings, baselines(sweep, settings), seeds, target, sweep.report, sweep.tuning)
+    return Plan(sweep, settings, baselines(sweep, settings), seeds, target, sweep.report, sweep.tuning)
 
 
 def by_data(settings: Iterable[Setting]) -> list[list[Setting]]:
@@ -182,7 +183,7 @@ class ErrorCollector:
             raise InputError("\n".join(lines))
 
 
-def expand(sweep: Comparison) -> list[Setting]:
+def expand(sweep: Comparison, bypassed: Mapping[str, Collection[str]] = {}) -> list[Setting]:
     """Every setting, or one error that lists what is wrong with any of them."""
     variants: dict[str | None, dict[str, Any]] = dict(sweep.variants.items()) or {None: {"grid": {}, "tune": {}}}
     grids = {label: _grid_of(sweep, variant) for label, variant in variants.items()}
@@ -199,7 +200,8 @@ def expand(sweep: Comparison) -> list[Setting]:
         for values in _points(grid, sweep.sample):
             words = [f"{short[option]}={show_value(values[option])}" for option in grid if len(grid[option]) > 1]
             name = " ".join(filter(None, [label, *words])) or "base"
-            recipe = Recipe(sweep.name, sweep.base, _changes(variant), values, [*variant["grid"], *variant["tune"]])
+            own_axes = [*variant["grid"], *variant["tune"]]
+            recipe = Recipe(sweep.name, sweep.base, _changes(variant), values, own_axes, bypassed.get(name, ()))
             with errors.collect(name):
                 shared = {option: values[option] for option in grid if option not in variant["grid"]}
                 point = _shown_point(sweep, variant, values)
@@ -236,8 +238,7 @@ def _unused_by_all(settings: list[Setting]) -> dict[str, str]:
 def _check_own(of_variant: list[Setting]) -> None:
     """Raise InputError for an option that a variant sets itself, and that none of its settings has a use for."""
     for option, reason in _unused_by_all(of_variant).items():
-        recipe = of_variant[0].recipe
-        if option in recipe.own_axes or sets(recipe.own({}), option):
+        if of_variant[0].recipe.sets_itself(option):
             raise InputError(f"{option} cannot change any run of this variant: {reason}. Remove it.")
 
 

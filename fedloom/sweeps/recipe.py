@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fedloom.core.errors import InputError
-from fedloom.core.options import tag_of
+from fedloom.core.options import Options, tag_of
 from fedloom.options.experiment import Experiment
-from fedloom.options.loading import inherit
-from fedloom.options.overrides import override
+from fedloom.options.loading import inherit, validate
+from fedloom.options.overrides import override, sets
 from fedloom.options.schema import Section, member_for, members
 from fedloom.options.tuning import Range, Values
+from fedloom.training.options import TrainOptions
 
 
 class Built(NamedTuple):
@@ -31,6 +32,11 @@ class Recipe:
     on_grid: Values
     own_axes: Collection[str]
     """The options of the variant's own grid and tune. Those of the sweep's are inherited."""
+    bypassed: Collection[str] = ()
+    """The inherited options of `train` that the user's client goes around."""
+
+    def sets_itself(self, option: str) -> bool:
+        return option in self.own_axes or sets(self.own({}), option)
 
     def own(self, tuned: Values) -> dict[str, Any]:
         """The overrides that the variant itself asks for. Each has to act in one of its settings."""
@@ -47,7 +53,9 @@ class Recipe:
         if foreign:
             merged = override(Experiment, start, {option: values[option] for option in values if option not in foreign})
         experiment, unused = inherit(self.base, merged | {"name": self.name}, {})
-        return Built(experiment, unused | foreign)
+        if self.bypassed:
+            experiment = validate(Experiment, dict(experiment) | {"train": _without(experiment.train, self.bypassed)})
+        return Built(experiment, unused | foreign | dict.fromkeys(self.bypassed, "your client goes around it"))
 
     def unused(self, ranges: Mapping[str, Range]) -> dict[str, str]:
         """The options that change nothing, whatever the tuned values are, each with the reason."""
@@ -79,6 +87,23 @@ def extremes(ranges: Mapping[str, Range]) -> list[Values]:
     """The middles, and then each option in turn at each end of its range, or at each of its choices."""
     usual = middles(ranges)
     return [usual, *(usual | {option: value} for option, range_ in ranges.items() for value in range_.values)]
+
+
+def _without(train: TrainOptions, options: Collection[str]) -> TrainOptions:
+    """The training options, with those of these dotted names back at their defaults."""
+
+    def defaults(section: Options, prefix: str) -> dict[str, Any]:
+        fields = type(section).model_fields
+        return {
+            name: fields[name].get_default(call_default_factory=True) for name in fields if prefix + name in options
+        }
+
+    optimizer = train.optimizer
+    if "train.optimizer.type" in options:
+        # The client may still read the rate, whose default depends on the type.
+        optimizer = TrainOptions().optimizer.model_copy(update={"learning_rate": optimizer.learning_rate})
+    optimizer = optimizer.model_copy(update=defaults(optimizer, "train.optimizer."))
+    return train.model_copy(update=defaults(train, "train.") | {"optimizer": optimizer})
 
 
 def _type_without(options: Mapping[str, Any], option: str) -> str | None:

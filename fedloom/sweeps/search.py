@@ -15,7 +15,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from fedloom.core.errors import InputError
-from fedloom.options.columns import used_column
+from fedloom.options.columns import score_of
+from fedloom.options.experiment import Experiment
 from fedloom.options.stopping import StopOptions, Target
 from fedloom.options.tuning import TuningOptions, Values
 from fedloom.report.searches import SearchResult, TrialResult, TrialStatus
@@ -56,11 +57,15 @@ def has_reached(row: Mapping[str, float], stop: StopOptions, share: float) -> bo
     return any(row.get(name, 0) / limit >= share for name, limit in limits.items() if limit)
 
 
-def _meets(row: Mapping[str, float], target: Target) -> bool:
+def _meets_target(row: Mapping[str, float], options: Experiment) -> bool:
     """Whether a row meets the target at which its run stops, in the named column or else in the personal one."""
-    logged = [name for name, value in row.items() if not math.isnan(value)]
-    column = target.metric if target.metric in logged else used_column(target.metric, logged)
-    return column is not None and target.is_met_by(row[column])
+    target = options.stop.target
+    if target is None:
+        return False
+    if not target.direction and score_of(target.metric) == options.evaluation.main:
+        target = target.model_copy(update={"direction": options.evaluation.direction})
+    values = (row.get(column, math.nan) for column in (target.metric, f"personal_{target.metric}"))
+    return target.is_met_by(next(filter(math.isfinite, values), math.nan))
 
 
 class Search:
@@ -106,7 +111,7 @@ class Search:
         if (is_end and status == "diverged") or not math.isfinite(row.get(self.metric, math.nan)):
             trial.status = "diverged"
             return True
-        is_met = stop.target is not None and _meets(row, stop.target)
+        is_met = _meets_target(row, trial.cell.experiment)
         score = Score(int(row["round"]), row[self.metric], row["sim_time_s"] if is_met else math.inf)
         trial.scores += [score] * (len(self._rungs) - len(trial.scores) if is_end else 1)
         trial.status = "finished" if is_end else "paused"

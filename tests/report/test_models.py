@@ -71,3 +71,12 @@ def test_a_runs_curves_lead_with_the_users_own_metric():
     figure = learning_curve(pd.DataFrame(RUNS["FedPer"].history))
     assert [panel.get_ylabel() for panel in figure.axes[::2]] == ["Dice", "Accuracy"]
     assert [line.get_label() for line in figure.axes[0].lines] == ["test, personal models"]
+
+
+def test_a_backdoor_is_measured_on_the_models_in_use_and_less_is_better():
+    runs = {
+        "FedAvg": run(0, [0.6], backdoor_accuracy=[0.9]),
+        "FedPer": run(0, [math.nan], personal_test_accuracy=[0.9], personal_backdoor_accuracy=[0.2]),
+    }
+    table = PaperTable(report_of(runs, metrics="backdoor_accuracy")).text()
+    assert (table.rows, table.bold) == ([["FedAvg", "90.00"], ["FedPer", "20.00"]], {(1, 1)})

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 import fedloom
+from fedloom.data.preparation import prepare
+from fedloom.storage.store import Store
 
 
 def two_views(shuffled=False):
@@ -50,5 +52,20 @@ class Empty(fedloom.Strategy):
     pass
 
 
+class OwnOptimizer(fedloom.Client):
+    def train(self, task):
+        model = task.model(task.weights)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for inputs, targets in task.batches():
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+        return model
+
+
 def source(function, **args):
     return {"type": "python", "factory": f"{__name__}:{function.__name__}", "args": args}
+
+
+def shards_of(options):
+    return prepare(options.data, options.seed, Store.at())

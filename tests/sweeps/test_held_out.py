@@ -3,25 +3,19 @@
 import pytest
 
 from fedloom.core.errors import InputError
-from fedloom.data.preparation import prepare
 from fedloom.options.loading import validate
-from fedloom.storage.store import Store
 from fedloom.sweeps.dry_run import tuning_metrics
 from fedloom.sweeps.held_out import rows_apart
 from fedloom.sweeps.options import Sweep
 from fedloom.sweeps.plan import plan_of
 from tests.sweeps import own_work
-from tests.sweeps.own_work import source
+from tests.sweeps.own_work import shards_of, source
 
 TUNE = {"train.optimizer.learning_rate": {"choice": [0.1, 0.2]}}
 OWN = own_work.__name__
 DRAWN = {"source": source(own_work.numbered), "validation_split": 0.25}
 WITH_TEST_SET = DRAWN | {"source": source(own_work.two_views)}
 IID = {"partition": {"type": "iid", "clients": 4}}
-
-
-def shards_of(options):
-    return prepare(options.data, options.seed, Store.at())
 
 
 def planned(data, base=None, **sweep):

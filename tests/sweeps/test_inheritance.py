@@ -5,9 +5,12 @@ import pytest
 import fedloom
 from fedloom.core.errors import InputError
 from fedloom.options.loading import validate
+from fedloom.sweeps.dry_run import dry_run, without_bypassed
 from fedloom.sweeps.options import Sweep
 from fedloom.sweeps.plan import plan_of
 from fedloom.sweeps.record import RowRecord
+from tests.sweeps import own_work
+from tests.sweeps.own_work import shards_of, source
 
 RATE = "train.optimizer.learning_rate"
 WEIGHTING = "aggregation.weighting"
@@ -102,3 +105,37 @@ def test_a_strategy_with_its_own_schedule_is_named_as_going_without_fedavgs():
 def test_settings_on_the_same_data_have_one_main_metric():
     with pytest.raises(InputError, match="compared by one metric, not by accuracy and loss"):
         planned(variants={"a": {"evaluation.main": "accuracy"}, "b": {"evaluation.main": "loss"}})
+
+
+OWN_CLIENT = {"client": {"type": "python", "factory": f"{own_work.__name__}:OwnOptimizer"}}
+
+
+def tried(base, **sweep):
+    """The settings once their clients have been tried. Each has passed its dry run."""
+    data = {"source": source(own_work.two_views), "validation_split": 0.25}
+    plan = without_bypassed(plan_of(validate(Sweep, {"base": {"data": data, **base}, **sweep})), shards_of)
+    for setting in plan.settings:
+        dry_run(setting.experiment, shards_of(setting.experiment))
+    return {setting.name: setting for setting in plan.settings}
+
+
+def test_a_client_with_its_own_optimizer_goes_without_the_sweeps():
+    base = {"train": {"optimizer": "adam", "proximal_mu": 0.1, "epochs": 2}}
+    settings = tried(base, variants={"FedProx": {}, "own": OWN_CLIENT}, tune={RATE: {"choice": [0.01, 0.1]}})
+    assert unused(settings) == {"FedProx": [], "own": [RATE, "train.optimizer.type", "train.proximal_mu"]}
+    assert [list(setting.ranges) for setting in settings.values()] == [[RATE], []]
+    assert settings["own"].experiment.train == type(settings["own"].experiment.train)(epochs=2)
+
+
+@pytest.mark.parametrize(
+    ("base", "sweep"),
+    [
+        ({}, {"variants": {"FedAvg": {}, "own": OWN_CLIENT | {"train.proximal_mu": 0.1}}}),
+        (OWN_CLIENT | {"train": {"proximal_mu": 0.1}}, {"seeds": 2}),
+        (OWN_CLIENT, {"variants": {"a": {}, "b": {"train.epochs": 2}}, "grid": {"train.proximal_mu": [0.1, 1]}}),
+    ],
+    ids=["the variant's", "without variants", "varied to no effect"],
+)
+def test_a_client_may_not_go_around_an_option_that_is_meant_for_it(base, sweep):
+    with pytest.raises(InputError, match=r"goes around train\.proximal_mu|train\.proximal_mu cannot change any run"):
+        tried(base, **sweep)

@@ -203,3 +203,19 @@ def test_trials_are_ranked_by_what_the_report_shows():
 def test_what_does_not_fit_the_data_is_named(sweep, message):
     with pytest.raises(InputError, match=message):
         metric_of(**sweep)
+
+
+def test_a_trial_meets_its_target_by_the_personal_models_in_the_direction_of_the_main_metric():
+    def run(trial):
+        rounds, spill = {1: (7, 0.01), 2: (4, 0.09), 3: (9, 0.5)}[trial.values["train.epochs"]]
+        history, status = curve(lambda _, round: spill if round == rounds else 0.9, rounds)(trial)
+        return history.rename(columns={"validation_accuracy": "personal_validation_spill"}), status
+
+    evaluation = {"metrics": ["lab:spill"], "main": "spill", "direction": "below"}
+    stop = {"rounds": 9, "target": {"metric": "test_spill", "value": 0.1}}
+    options = {
+        "base": base() | {"stop": stop, "evaluation": evaluation},
+        "tuning": {"pruner": "none", "direction": "minimize"},
+    }
+    search = searched(run, "personal_validation_spill", tune={"train.epochs": {"integer": [1, 3]}}, **options)
+    assert search.winner.values == {"train.epochs": 2}

@@ -16,7 +16,6 @@ _LINES = {
     "train_{}": ("training", style.GREY),
     "validation_{}": ("validation", style.GREEN),
     "peers_test_{}": ("test, the peers' own models", style.PURPLE),
-    "averaged_test_{}": ("test, the averaged model", style.PURPLE),
     "client_{}_worst_decile": ("worst tenth of the clients", style.ORANGE),
     "estimated_client_{}_worst_decile": ("worst tenth of the clients, estimated", style.ORANGE),
     "unseen_test_{}": ("test, unseen clients", style.LIGHT_BLUE),
