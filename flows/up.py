@@ -1,7 +1,6 @@
 """Everything that `fedloom up` keeps running: Prefect, MLflow, Dask and the deployments."""
 
 import contextlib
-import json
 import os
 import re
 import subprocess
@@ -15,11 +14,13 @@ from filelock import FileLock, Timeout
 
 from fedloom.core.environment import home, writable_home
 from fedloom.core.errors import InputError
-from fedloom.runtime.addresses import DASK, MLFLOW, PREFECT, address, reserve, up_file, without_login
+from fedloom.runtime.addresses import DASK, MLFLOW, PREFECT, address, reserve, without_login
 from fedloom.runtime.dask.local_cluster import local_cluster
+from fedloom.runtime.keys import prefect_variables
 from fedloom.runtime.mlflow.server import mlflow_server
 from fedloom.runtime.prefect.server import prefect_home, prefect_server
 from fedloom.runtime.processes import ChildProcess
+from fedloom.runtime.up_file import listing, up_file
 from fedloom.storage.store import Store
 from fedloom.sweeps.options import Sweep, load_sweep
 from fedloom.sweeps.plan import plan_of
@@ -34,6 +35,8 @@ class Services:
 
     addresses: dict[str, str]
     """The servers' addresses, by the names of their environment variables."""
+    ports: dict[str, int]
+    """The ports that were opened, by the same names."""
     prefect_pages: str
     deployments: dict[str, str]
     """The deployments' ids, by their names."""
@@ -49,35 +52,35 @@ class Services:
 
 @contextlib.contextmanager
 def start_services(
-    files: list[Path], ports: dict[str, int], workers: int | None, device: str, store: Store
+    files: list[Path], ports: dict[str, int | None], workers: int | None, device: str, store: Store
 ) -> Iterator[Services]:
-    """Start each service that the environment does not name. A port of 0 is any that is free."""
+    """Start each service that the environment does not name. A port of 0 is any that is free. Dask needs none."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_up_lock())
-        addresses = {variable: str(address(variable)) for variable in ports if os.environ.get(variable)}
-        free = {
-            variable: reserve(port, _FLAGS[variable]) for variable, port in ports.items() if variable not in addresses
-        }
+        given = {variable: str(address(variable)) for variable in ports if os.environ.get(variable)}
+        wanted = {variable: port for variable, port in ports.items() if variable not in given and port is not None}
+        free = {variable: reserve(port, _FLAGS[variable]) for variable, port in wanted.items()}
         if len(set(free.values())) < len(free):
             raise InputError(f"Give {', '.join(_FLAGS.values())} a port each.")
 
-        starters: dict[str, Callable[[int], ChildProcess]] = {
-            PREFECT: lambda port: prefect_server(port, with_ui=True),
-            MLFLOW: mlflow_server,
-            DASK: lambda port: local_cluster(workers, device, port),
+        starters: dict[str, Callable[[], ChildProcess]] = {
+            PREFECT: lambda: prefect_server(free[PREFECT], with_ui=True),
+            MLFLOW: lambda: mlflow_server(free[MLFLOW]),
+            DASK: lambda: local_cluster(workers, device, free.get(DASK)),
         }
-        servers = {variable: stack.enter_context(starters[variable](port)) for variable, port in free.items()}
-        addresses |= {variable: server.wait_until_ready() for variable, server in servers.items()}
+        servers = {variable: stack.enter_context(starters[variable]()) for variable in ports if variable not in given}
+        started = {variable: server.wait_until_ready() for variable, server in servers.items()}
+        addresses = given | started
 
         pages = _prefect_pages(addresses[PREFECT])
-        env = {"FEDLOOM_DEVICE": device, "FEDLOOM_STORE": store.url, "PREFECT_UI_URL": pages, **addresses}
-        env |= {"PREFECT_LOGGING_EXTRA_LOGGERS": "fedloom", **(prefect_home() if PREFECT in free else {})}
-        served = stack.enter_context(serving(files, env, owns_server=PREFECT in free))
+        env = addresses | prefect_variables(addresses[PREFECT])
+        env |= {"FEDLOOM_DEVICE": device, "FEDLOOM_STORE": store.url, "PREFECT_UI_URL": pages}
+        env |= {"PREFECT_LOGGING_EXTRA_LOGGERS": "fedloom", **(prefect_home() if PREFECT in started else {})}
+        served = stack.enter_context(serving(files, env, owns_server=PREFECT in started))
         deployments = served.wait_until_ready()
 
-        Store(str(home())).write(up_file().name, json.dumps(addresses | {"home": str(home().resolve())}).encode())
-        stack.callback(up_file().unlink, missing_ok=True)
-        yield Services(addresses, pages, deployments, [*servers.values(), served])
+        stack.enter_context(listing(started))
+        yield Services(addresses, free, pages, deployments, [*servers.values(), served])
 
 
 @contextlib.contextmanager
@@ -93,10 +96,10 @@ def _up_lock() -> Iterator[None]:
 
 def _prefect_pages(api_url: str) -> str:
     """The address of Prefect's pages. While it has two UIs, a link without the new one's prefix opens the old."""
-    server = without_login(api_url).rstrip("/").removesuffix("/api")
+    server = api_url.rstrip("/").removesuffix("/api")
     with contextlib.suppress(httpx.HTTPError, ValueError):
         server += httpx.get(f"{server}/ui-settings", trust_env=False).json().get("v2_base_url") or ""
-    return server.rstrip("/")
+    return without_login(server).rstrip("/")
 
 
 def deployment_name(sweep: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import fedloom.runtime.dask.unix_sockets  # noqa: F401  # So that a bare Dask client reaches a local cluster.
 from fedloom.options.files import to_yaml
 from fedloom.runtime.dask.local_cluster import local_cluster
 from fedloom.runtime.prefect.server import prefect_server

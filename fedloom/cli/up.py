@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +12,13 @@ from fedloom.api.console import console
 from fedloom.cli import flags
 from fedloom.cli.terminal import print_fields, unwind_on_sigterm
 from fedloom.core.environment import home
+from fedloom.core.permissions import close_to_others
 
 _PORTS = "Ports (0 takes any that is free)"
 Port = Annotated[int, typer.Option(min=0, max=65535, rich_help_panel=_PORTS)]
+DaskPort = Annotated[
+    int | None, typer.Option(min=0, max=65535, rich_help_panel=_PORTS, help="For a Dask client of your own, over TLS.")
+]
 
 
 def up(
@@ -29,12 +34,14 @@ def up(
     store: flags.StoreUrl = None,
     prefect_port: Port = 4200,
     mlflow_port: Port = 5000,
-    dask_port: Port = 8786,
+    dask_port: DaskPort = None,
 ) -> None:
     """Serve Prefect's and MLflow's pages, a Dask cluster and the deployments, until Ctrl-C."""
     from fedloom.flows.allowlist import ALLOWLIST
     from fedloom.flows.up import check_files, start_services
     from fedloom.runtime.addresses import DASK, MLFLOW, PREFECT, without_login
+    from fedloom.runtime.dask.local_cluster import certificate_file
+    from fedloom.runtime.keys import link
     from fedloom.runtime.runtime import require_device
     from fedloom.storage.store import Store
     from fedloom.sweeps.plan import plan_of
@@ -52,16 +59,20 @@ def up(
         contextlib.suppress(KeyboardInterrupt),
         start_services(files, ports, workers, device, Store.at(store)) as services,
     ):
+        close_to_others(sys.stdout.fileno())  # The links have the keys.
         prefect = services.prefect_pages
+        dask = services.addresses[DASK]
+        if DASK in services.ports:
+            dask += f"  (and tls://127.0.0.1:{services.ports[DASK]}, with {certificate_file()})"
         lines = {
-            "Prefect": prefect,
-            "MLflow": without_login(services.addresses[MLFLOW]),
-            "Dask": services.addresses[DASK],
+            "Prefect": link(prefect),
+            "MLflow": link(without_login(services.addresses[MLFLOW])),
+            "Dask": dask,
             "Logs": str(home() / "logs"),
         }
         print_fields(lines, 9)
         print("Start a run:")
-        forms = {name: f"{prefect}/deployments/deployment/{id}/run" for name, id in services.deployments.items()}
+        forms = {name: link(f"{prefect}/deployments/deployment/{id}/run") for name, id in services.deployments.items()}
         for name, sweep in sweeps.items():
             if when := sweep.schedule:
                 forms[name] += f"  (and at '{when.cron}', {when.timezone})"

@@ -22,7 +22,18 @@ _NO_TELEMETRY = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
-_IN_THE_HOME = ("artifacts", "cache", "logs", "mlflow.*", "prefect", "prefect.*", "reports", "store", "up.*")
+_IN_THE_HOME = (
+    "artifacts",
+    "cache",
+    "dask.pem",
+    "logs",
+    "mlflow.*",
+    "prefect",
+    "prefect.*",
+    "reports",
+    "store",
+    "up.*",
+)
 """What fedloom keeps in the home. The user may keep other things there, whose modes are theirs to choose."""
 
 

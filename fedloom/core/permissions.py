@@ -35,9 +35,9 @@ def make_private(home: Path, contents: Iterable[str]) -> None:
 
 def close_to_others(file: int) -> None:
     """If this descriptor is of a plain file, as redirected output is, let only its owner read that file."""
-    mode = os.fstat(file).st_mode
-    if stat.S_ISREG(mode):
-        os.fchmod(file, stat.S_IMODE(mode) & ~_OTHERS)
+    status = os.fstat(file)
+    if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+        os.fchmod(file, stat.S_IMODE(status.st_mode) & ~_OTHERS)
 
 
 def _close_tree(path: Path) -> None:

@@ -1,42 +1,40 @@
 """The servers' addresses: those that the environment names, else a running `fedloom up`'s, and free ports."""
 
 import contextlib
-import json
 import os
 import re
 import socket
 from pathlib import Path
 from urllib import request
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import psutil
 
 from fedloom.core.environment import home
 from fedloom.core.errors import InputError
+from fedloom.runtime.up_file import given_to_up, started_by_up
 
-PREFECT, MLFLOW, DASK = "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "DASK_SCHEDULER_ADDRESS"
+PREFECT = "PREFECT_API_URL"
+MLFLOW = "MLFLOW_TRACKING_URI"
+DASK = "DASK_SCHEDULER_ADDRESS"
+UNIX = "unix://"
 _DEFAULT_PORTS = {"http": 80, "https": 443, "tcp": 8786, "tls": 8786}
 
 
-def up_file() -> Path:
-    """The file in which `fedloom up` lists its addresses, by the names of their variables."""
-    return home() / "up.json"
-
-
 def address(variable: str) -> str | None:
-    """A running server's address, or None if we must start our own. It is an error if a given one does not answer."""
-    if given := os.environ.get(variable):
+    """A running server's address, or None if we must start our own. It is an error if a given one does not answer.
+
+    The address of a server that `fedloom up` has started comes without its key, so it may be shown and recorded.
+    """
+    given = os.environ.get(variable)
+    if given:
         is_folder = variable == MLFLOW and "://" not in given  # MLflow will say what is wrong with it.
         if not is_folder and not answers(given):
             raise InputError(f"{variable} is {without_login(given)}, where nothing answers. Start it, or unset it.")
         return given
-    try:
-        listed = json.loads(up_file().read_text())
-    except OSError:
-        return None
-    # A copy of a home must not use the servers of the original.
-    is_ours = listed.get("home") in (None, str(home().resolve()))
-    return listed[variable] if is_ours and variable in listed and answers(listed[variable]) else None
+    started = started_by_up(variable)
+    served = without_login(started) if started else given_to_up(variable)
+    return served if served and answers(served) else None
 
 
 def home_database() -> str:
@@ -49,6 +47,9 @@ def tracking_uri() -> str:
 
 def answers(url: str) -> bool:
     """Whether a server takes connections. One behind a proxy, or of a kind that we do not know, is taken to."""
+    if url.startswith(UNIX):
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(socket_file(url))) == 0
     parts = urlsplit(url if "://" in url else f"tcp://{url}")
     is_behind_proxy = parts.scheme in request.getproxies() and not request.proxy_bypass(parts.hostname or "")
     if parts.scheme not in _DEFAULT_PORTS or is_behind_proxy:
@@ -58,6 +59,12 @@ def answers(url: str) -> bool:
     except (OSError, ValueError):
         return False
     return True
+
+
+def socket_file(address: str) -> Path:
+    """The file of the socket at `unix://FOLDER:NUMBER`."""
+    folder, _, number = address.removeprefix(UNIX).rpartition(":")
+    return Path(unquote(folder), number)
 
 
 def without_login(url: str) -> str:
@@ -74,7 +81,7 @@ def reserve(port: int, flag: str) -> int:
     except OSError:
         raise InputError(f"Port {port} is taken{_holder(port)}. Free it, or choose another with {flag}.") from None
     with probe, socket.create_connection(probe.getsockname()):
-        # Hanging up first leaves the port in TIME_WAIT, so Dask's workers, which ask for any port, are not given it.
+        # Hanging up first leaves the port in TIME_WAIT, so a process that asks for any port is not given it.
         probe.accept()[0].close()
         return int(probe.getsockname()[1])
 

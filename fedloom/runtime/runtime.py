@@ -16,6 +16,7 @@ from fedloom.core.errors import InputError
 from fedloom.runtime import addresses
 from fedloom.runtime.callbacks import Callback
 from fedloom.runtime.garbage import gc_paused, stop_collecting
+from fedloom.runtime.keys import is_of_up, with_key
 from fedloom.runtime.prefect.server import prefect_home
 from fedloom.runtime.servers import own_cluster, own_prefect_server
 from fedloom.storage.store import Store
@@ -83,6 +84,7 @@ def open_runtime(
             from fedloom.runtime.dask.executor import DaskExecutor
             from fedloom.runtime.mlflow.client import open_tracking
             from fedloom.runtime.prefect.client import using_server
+            from fedloom.runtime.prefect.outages import waiting_out_outages
 
             open_tracking(tracking_uri)
             import fedloom.engine.run  # noqa: F401  # Torch loads while the servers start.
@@ -93,8 +95,13 @@ def open_runtime(
             check_versions(executor)
         client.forward_logging("fedloom", worker_log_level)
         client.run(logging.getLogger("fedloom").setLevel, worker_log_level, on_error="ignore")
-        if url := prefect.wait_until_ready() if prefect else prefect_url:
-            stack.enter_context(using_server(url, is_ours=prefect is not None))
+        if prefect:
+            stack.enter_context(using_server(prefect.wait_until_ready(), is_ours=True))
+        elif prefect_url:
+            stack.enter_context(using_server(with_key(prefect_url), is_ours=False))
+        # A server of ours will not come back. A later `fedloom up` has other keys.
+        if not prefect and not (prefect_url and is_of_up(prefect_url)):
+            stack.enter_context(waiting_out_outages())
 
         runtime = Runtime(executor, tracking_uri, store or Store.at(), device, callback or Callback())
         stack.callback(_current.reset, _current.set(runtime))

@@ -14,11 +14,13 @@ import pytest
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
+from fedloom.runtime.addresses import without_login
+from tests.flows.strangers import REBOUND
 from tests.running import Cli, wait_for
 
 TIMEOUT_S = 240
 _OFFLINE = [
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    f"--host-resolver-rules=MAP {REBOUND} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *(f"--disable-{what}" for what in ("gpu", "quic", "background-networking", "component-update", "sync")),
 ]
 
@@ -30,6 +32,8 @@ class Served:
     links: dict
     """What it printed, by name."""
     addresses: dict
+    """With their keys."""
+    printed: str
 
     @property
     def mlflow(self):
@@ -40,6 +44,10 @@ class Served:
         response = httpx.request("GET" if body is None else "POST", url, json=body, timeout=60, trust_env=False)
         assert response.is_success, response.text
         return response.json() if response.content else None
+
+    def flow_run_page(self, flow_run):
+        """Its address has no key, as in a link that is stored."""
+        return f"{without_login(self.addresses['PREFECT_API_URL']).removesuffix('/api')}/v2/runs/flow-run/{flow_run}"
 
     def deployment(self, name):
         return self.links[name].split("/")[-2]
@@ -67,8 +75,8 @@ def eventually(condition):
 
 
 @contextlib.contextmanager
-def serving(folder, *arguments):
-    cli = Cli({"FEDLOOM_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "home/prefect")})
+def serving(folder, *arguments, **env):
+    cli = Cli({"FEDLOOM_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "home/prefect"), **env})
     ports = [f"--{service}-port=0" for service in ("prefect", "mlflow", "dask")]
     with cli.start("up", "--workers=2", *ports, *arguments, cwd=folder) as process:
         try:
@@ -78,7 +86,7 @@ def serving(folder, *arguments):
                 assert line, process.stderr.read()
                 printed += line
             addresses = json.loads((folder / "home/up.json").read_text())
-            yield Served(cli, process, dict(re.findall(r"(\w+) +(http\S+)", printed)), addresses)
+            yield Served(cli, process, dict(re.findall(r"(\w+) +(http\S+)", printed)), addresses, printed)
         finally:
             process.send_signal(signal.SIGTERM)
 
@@ -90,9 +98,14 @@ def browser_page():
     expect.set_options(timeout=TIMEOUT_S * 1000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
-        page = browser.new_page(viewport={"width": 1440, "height": 1000})
-        # MLflow's assistant would have the server look for language models on other ports.
-        page.route("**/ajax-api/*/mlflow/assistant/**", lambda route: route.abort())
-        page.set_default_timeout(TIMEOUT_S * 1000)
-        yield page
+        yield new_page(browser)
         browser.close()
+
+
+def new_page(browser):
+    """A page that knows nothing of the browser's other pages, not even their logins."""
+    page = browser.new_page(viewport={"width": 1440, "height": 1000})
+    # MLflow's assistant would have the server look for language models on other ports.
+    page.route("**/ajax-api/*/mlflow/assistant/**", lambda route: route.abort())
+    page.set_default_timeout(TIMEOUT_S * 1000)
+    return page

@@ -10,6 +10,7 @@ from fedloom.flows.allowlist import ALLOWLIST, check_allowed
 from fedloom.flows.deployments import deployments
 from fedloom.flows.up import check_files, serving
 from fedloom.options.loading import load_experiment
+from fedloom.runtime.keys import prefect_variables
 from tests.running import Cli, write_options
 
 SWEEPS = Path(__file__).parents[2] / "examples/sweeps"
@@ -77,7 +78,7 @@ def test_a_file_that_cannot_be_served_is_named(tmp_path, second, message):
 
 @pytest.mark.system
 def test_a_stop_right_after_the_start_pauses_the_schedules(prefect_url):
-    with serving([SWEEPS / "nightly.yaml"], {"PREFECT_API_URL": prefect_url}, owns_server=False) as child:
+    with serving([SWEEPS / "nightly.yaml"], prefect_variables(prefect_url), owns_server=False) as child:
         nightly = child.wait_until_ready()["nightly"]
     assert httpx.get(f"{prefect_url}/deployments/{nightly}", trust_env=False, timeout=60).json()["paused"]
 

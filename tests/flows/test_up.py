@@ -1,22 +1,32 @@
 """A day with `fedloom up`, in order. Screenshots are left in pytest's temporary folder."""
 
+import contextlib
+import itertools
 import json
+import os
 import re
 import shutil
 import signal
+import stat
+import subprocess
+import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from distributed import Client
+from distributed import Client, Security
 from playwright.sync_api import expect
 
 import fedloom
 from fedloom.options.loading import load_experiment
+from fedloom.runtime.addresses import socket_file
+from fedloom.runtime.keys import authorization
 from fedloom.sweeps.cells import cells_of
 from fedloom.sweeps.options import load_sweep
 from fedloom.sweeps.plan import plan_of
-from tests.flows.served import browser_page, eventually, serving
+from tests.flows.served import browser_page, eventually, new_page, serving
+from tests.flows.strangers import answers_to_foreign_pages, family, listening, open_to_another_account
 from tests.running import write_options
 
 pytestmark = pytest.mark.system
@@ -67,7 +77,7 @@ def logs(up, flow_run):
 
 
 def act_on(up, page, flow_run, action, confirmation):
-    page.goto(f"{up.links['Prefect']}/runs/flow-run/{flow_run}")
+    page.goto(up.flow_run_page(flow_run))
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name=action).click()
     dialog = page.get_by_role("alertdialog").or_(page.get_by_role("dialog"))
@@ -83,7 +93,7 @@ def cards(up, flow_run):
 
 
 def follow(up, page, flow_run, link):
-    page.goto(f"{up.links['Prefect']}/runs/flow-run/{flow_run}")
+    page.goto(up.flow_run_page(flow_run))
     page.get_by_role("tab", name="Artifacts").click()
     page.goto(page.get_by_role("link", name=f"{link} in MLflow", exact=True).get_attribute("href"))
 
@@ -112,7 +122,7 @@ def test_a_run_from_the_form_reaches_mlflow(up, page, folder):
     page.screenshot(path=folder / "form.png")
     flow_run = submit_form(page)
     assert up.ending(flow_run)["type"] == "COMPLETED"
-    page.goto(f"{up.links['Prefect']}/runs/flow-run/{flow_run}")
+    page.goto(up.flow_run_page(flow_run))
     expect(page.get_by_text("Completed").first).to_be_visible()
     page.get_by_role("tab", name="Artifacts").click()
     expect(page.get_by_text("Round 100,")).to_be_visible()
@@ -284,6 +294,76 @@ def test_a_killed_sweep_ends_as_an_unbroken_one_and_repeats_no_cell(up, page, fo
     page.screenshot(path=folder / "report.png", full_page=True)
 
 
+def test_another_account_is_refused_at_every_socket(up):
+    ports, files = listening(up.process.pid)
+    assert len(ports) == 3
+    assert str(socket_file(up.addresses["DASK_SCHEDULER_ADDRESS"])) in files
+    assert open_to_another_account([*ports, *files]) == []
+
+
+def test_a_foreign_page_is_refused_at_every_port_although_its_browser_is_logged_in(up, page):
+    for server in ("Prefect", "MLflow"):
+        page.goto(up.links[server])
+    prefect, mlflow = (urlsplit(up.links[server]).port for server in ("Prefect", "MLflow"))
+    answers = answers_to_foreign_pages(page, listening(up.process.pid)[0])
+    assert answers.pop(prefect) == answers.pop(mlflow) == {403, "refused"}
+    assert list(answers.values()) == [{"refused"}]  # Dask's port does not even answer.
+    assert up.api("variables/count", {}) == 0
+    assert up.mlflow.get_experiment_by_name("planted") is None
+
+
+def test_either_link_lets_a_browser_in_to_both_servers_and_nothing_else_does(up, page):
+    stored = {name: up.links[name].partition("?")[0] for name in ("Prefect", "MLflow")}
+    for printed, other in itertools.permutations(stored):
+        with contextlib.closing(new_page(page.context.browser)) as fresh:
+            assert fresh.goto(stored[other]).status == 403
+            expect(fresh.get_by_text("Open a link that the running `fedloom up` has printed")).to_be_visible()
+            assert fresh.goto(f"{stored[other]}?token=guess").status == 403
+            assert fresh.goto(up.links[printed], wait_until="commit").ok
+            assert "token" not in fresh.url
+            assert fresh.goto(stored[other], wait_until="commit").ok
+            assert fresh.url.startswith(stored[other])
+
+
+def test_prefects_own_pages_have_their_websocket(up, page):
+    page.goto(up.links["Prefect"])
+    opening = """() => new Promise((done) => {
+      const socket = new WebSocket(`ws://${location.host}/api/events/out`, "prefect");
+      socket.onopen = socket.onerror = (event) => done(event.type);
+    })"""
+    assert page.evaluate(opening) == "open"
+    page.goto("about:blank")
+
+
+def test_the_owners_programs_reach_every_server(up, folder, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/ui.md").read_text()
+    script = re.search(r"```python\n(.*?)```", manual, re.S)[1].replace("~/.fedloom", str(folder / "home"))
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert up.runs("fedloom")["my first run"].info.run_id in done.stdout, done.stderr
+
+    # An address without its key is enough for our own calls, which leave the key in no variable.
+    monkeypatch.setenv("FEDLOOM_HOME", str(folder / "home"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://localhost:{urlsplit(up.links['MLflow']).port}")
+    assert len(fedloom.list_runs("killed")) == 4
+    assert not [name for name, value in os.environ.items() if up.links["MLflow"].partition("=")[2] in value]
+
+    address, certificate = re.search(r"(tls://\S+), with (\S+)\)", up.printed).groups()
+    security = Security(tls_ca_file=certificate, tls_client_cert=certificate, require_encryption=True)
+    with Client(address, security=security, set_as_default=False) as dask:
+        assert dask.submit(abs, -1).result() == 1
+
+
+def test_after_all_that_the_keys_are_in_no_file_but_one_and_in_no_command_line(up, folder):
+    keys = [urlsplit(up.addresses[name]).password for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI")]
+    secrets = [*keys, *(authorization(f"fedloom:{key}").removeprefix("Basic ") for key in keys)]
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    holders = [file for file in files if any(secret.encode() in file.read_bytes() for secret in secrets)]
+    assert holders == [folder / "home/up.json"]
+    assert stat.S_IMODE(holders[0].stat().st_mode) == 0o600
+    commands = str([each.as_dict(["cmdline"]) for each in family(up.process.pid)])
+    assert not [secret for secret in secrets if secret in commands]
+
+
 def test_ctrl_c_stops_everything_and_a_second_start_makes_no_duplicates(up, folder):
     assert "already running" in up.cli("up").stderr
     processes = psutil.Process(up.process.pid).children(recursive=True)
@@ -300,3 +380,4 @@ def test_ctrl_c_stops_everything_and_a_second_start_makes_no_duplicates(up, fold
             ("Asia/Kathmandu", True)
         ]
         assert not served["minutely"]["paused"]
+        assert urlsplit(again.links["Prefect"]).query != urlsplit(up.links["Prefect"]).query

@@ -12,6 +12,7 @@ from fedloom.report import files
 from fedloom.report.comparison import Report, SettingResult
 from fedloom.report.markup import markdown
 from fedloom.report.tables import results
+from fedloom.runtime.keys import link
 from fedloom.runtime.mlflow.server import mlflow_server
 from fedloom.runtime.mlflow.sweeps import TrackedSweep
 from fedloom.runtime.prefect.server import prefect_server
@@ -55,6 +56,7 @@ def frame(page, rendered, fedloom_home):
         tracked = TrackedSweep(server.wait_until_ready(), "wide")
         tracked.attach(rendered)
         (attached,) = MlflowClient(tracked.uri).search_runs([tracked.experiment_id])
+        page.goto(link(server.wait_until_ready()))
         page.goto(tracked.page(f"runs/{attached.info.run_id}/artifacts/report.html?workflowType=machine_learning"))
         frame = page.frame_locator("iframe.mlflow-html-iframe")
         expect(frame.get_by_role("heading", name="wide")).to_be_visible()
@@ -79,10 +81,10 @@ def test_every_column_is_in_sight_in_mlflows_frame(page, frame, report, tmp_path
 
 
 def test_in_mlflows_frame_a_click_copies_the_file_or_the_runs_address(page, frame, rendered, tmp_path):
-    for link, expected in {"table.csv": rendered["table.csv"].decode("utf-8-sig"), "80.00": RUN_PAGE}.items():
-        frame.get_by_role("link", name=link, exact=True).click()
+    for name, expected in {"table.csv": rendered["table.csv"].decode("utf-8-sig"), "80.00": RUN_PAGE}.items():
+        frame.get_by_role("link", name=name, exact=True).click()
         expect(frame.get_by_role("dialog")).to_contain_text("is copied", timeout=30_000)
-        page.screenshot(path=tmp_path / f"{link}.png")
+        page.screenshot(path=tmp_path / f"{name}.png")
         assert pasted(page) == expected
         frame.get_by_role("button", name="Close").click()
 
@@ -100,7 +102,7 @@ def test_the_table_stays_clear_of_prefects_side_panel(page, report, tmp_path):
         api = server.wait_until_ready()
         artifact = {"type": "markdown", "data": markdown(report)}
         created = httpx.post(f"{api}/artifacts/", json=artifact, trust_env=False).json()
-        page.goto(f"{api.removesuffix('/api')}/v2/artifacts/artifact/{created['id']}")
+        page.goto(link(f"{api.removesuffix('/api')}/v2/artifacts/artifact/{created['id']}"))
         headings = page.get_by_role("columnheader")
         expect(headings.first).to_be_visible()
         page.screenshot(path=tmp_path / "prefect.png", full_page=True)

@@ -16,6 +16,7 @@ from distributed.comm.core import connect as open_connection
 from fedloom.core.errors import InputError, RunError, StateLost
 from fedloom.core.retry import retry_timeout_s
 from fedloom.data.shards import MANIFEST, Shards
+from fedloom.runtime.addresses import UNIX
 from fedloom.runtime.dask.executor import SETTINGS, DaskExecutor
 from fedloom.storage.store import Store
 
@@ -97,7 +98,7 @@ def losses_as_state_lost(client: Client, stop: threading.Event) -> Iterator[None
 
 
 def _raise_if_refused(client: Client) -> None:
-    """Dask would retry a scheduler that has come back with a certificate that does not fit, for the whole timeout."""
+    """For the whole timeout, Dask would retry a scheduler that is gone for good or is back with a wrong certificate."""
     scheduler = str(client.scheduler and client.scheduler.address)
 
     async def dial() -> None:
@@ -113,4 +114,5 @@ def _raise_if_refused(client: Client) -> None:
 
 def _cannot_connect(scheduler: str, error: Exception) -> str:
     cause = " ".join(str(each) for each in (error, error.__cause__) if each)
-    return f"Cannot connect to Dask's scheduler at {scheduler}. Check the address and the TLS settings: {cause}"
+    advice = "" if scheduler.startswith(UNIX) else "Check the address and the TLS settings: "
+    return f"Cannot connect to Dask's scheduler at {scheduler}. {advice}{cause}"

@@ -22,7 +22,9 @@ from typing import Any, Generic, TypeVar
 from distributed import Client, Worker
 from distributed.protocol.pickle import dumps
 
+import fedloom.runtime.dask.unix_sockets  # noqa: F401  # Our own workers have such addresses.
 from fedloom.core.large_arrays import Parcel, temporary_folder
+from fedloom.runtime.addresses import UNIX
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -33,8 +35,8 @@ _HUNG_UP = EOFError, OSError, pickle.UnpicklingError
 
 
 def is_local(worker: str) -> bool:
-    """Whether a worker is on loopback. Elsewhere a firewall may let only the scheduler reach it."""
-    return worker.partition("://")[2].startswith("127.")
+    """Whether a worker is on this machine. Elsewhere a firewall may let only the scheduler reach it."""
+    return worker.startswith(UNIX) or worker.partition("://")[2].startswith("127.")
 
 
 class DirectCall(Generic[T]):

@@ -5,4 +5,5 @@ from fedloom.runtime.garbage import gc_paused
 with gc_paused():
     import distributed  # noqa: F401
 
-    import fedloom.model_stores.dense.work  # noqa: F401
+    import fedloom.model_stores.dense.work
+    import fedloom.runtime.dask.nodes  # noqa: F401

@@ -1,31 +1,32 @@
-"""MLflow's server as a child process, on loopback, with its database in the home."""
+"""MLflow's server as a child process, for this user only, with its database in the home."""
 
-import threading
-import time
+import os
+import socket
 
 from fedloom.core.environment import home
-from fedloom.runtime.addresses import answers, home_database
+from fedloom.runtime.addresses import home_database
 from fedloom.runtime.processes import ChildProcess, Ready
 
 
 def mlflow_server(port: int) -> ChildProcess:
-    """Start the server, which reports its address."""
-    # With its default workers and jobs it takes 16 processes and 2.6 GB.
+    """Start the server, which reports its address, with its key."""
+    # Its jobs are for GenAI, and would need processes of their own.
     return ChildProcess("MLflow", f"{__name__}:_serve", port, env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
 
 
 def _serve(ready: Ready, port: int) -> None:
-    from mlflow.cli import server
-
     from fedloom.runtime.mlflow.client import open_tracking
+    from fedloom.runtime.web_server import serve_guarded
 
-    def report_address() -> None:
-        while not answers(f"127.0.0.1:{port}"):
-            time.sleep(0.2)
-        ready(f"http://127.0.0.1:{port}")
-
+    listener = socket.create_server(("127.0.0.1", port))
     open_tracking(home_database())
-    threading.Thread(target=report_address, daemon=True).start()
+    # `mlflow server` has no place for a guard, so we serve its app, with the settings that the command would give it.
+    from mlflow.server import constants
+
+    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = home_database()
+    os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = home_database()
     # Artifacts are not passed through the server, so they can still be read and added to when it is down.
-    stores = ["--backend-store-uri", home_database(), "--default-artifact-root", str(home() / "artifacts")]
-    server([*stores, "--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"])
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = str(home() / "artifacts")
+    from mlflow.server.fastapi_app import app
+
+    serve_guarded(app, listener, ready)

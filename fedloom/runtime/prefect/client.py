@@ -20,6 +20,8 @@ from prefect.runtime import task_run
 from prefect.settings import temporary_settings
 from prefect.utilities.annotations import quote
 
+from fedloom.runtime.keys import prefect_variables
+
 P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -73,7 +75,7 @@ def using_server(url: str, is_ours: bool) -> Iterator[None]:
     """Send flows to this server. One that we started is waited for at the end, since it ends with this process."""
     # Our server ends with the command, so links lead to where `fedloom up` shows its database.
     ours: dict[Any, Any] = {"ui_url": "http://127.0.0.1:4200", "client.server_version_check_enabled": False}
-    with temporary_settings({"api.url": url, **(ours if is_ours else {})}):
+    with temporary_settings(prefect_variables(url) | (ours if is_ours else {})):
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Prefect's server as a child process, on loopback, with its database in the home."""
+"""Prefect's server as a child process, for this user only, with its database in the home."""
 
 import os
 import socket
@@ -25,30 +25,21 @@ def prefect_home() -> dict[str, str]:
 
 
 def prefect_server(port: int = 0, with_ui: bool = False) -> ChildProcess:
-    """Start the server, which reports its API's address. `with_ui` also starts the service that fires schedules."""
+    """Start the server, which reports its API's address, with its key. `with_ui` also has it fire schedules."""
     return ChildProcess("Prefect", f"{__name__}:_serve", port, with_ui, env=_SETTINGS | prefect_home())
 
 
 def _serve(ready: Ready, port: int, with_ui: bool) -> None:
     # SQLite's journal makes it safe to kill this process at any moment.
     listener = socket.create_server(("127.0.0.1", port))
-    origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    # By default any web page that the user visits could call the API.
-    os.environ["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = origin
+    # The guard asks for our key, in the header in which Prefect would look for its own.
+    os.environ.pop("PREFECT_SERVER_API_AUTH_STRING", None)
     with gc_paused():
-        import uvicorn
         from prefect.server.api.server import create_app
 
         from fedloom.runtime.prefect.write_races import retrying
+        from fedloom.runtime.web_server import serve_guarded
 
         app = retrying(create_app(ephemeral=not with_ui))
-
-    class Server(uvicorn.Server):
-        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            # Two servers that start at once on a new database race in its migrations.
-            with FileLock(home() / "prefect.lock"):
-                await super().startup(sockets)
-            if self.started:
-                ready(f"{origin}/api")
-
-    Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    # Two servers that start at once on a new database race in its migrations.
+    serve_guarded(app, listener, lambda address: ready(f"{address}/api"), FileLock(home() / "prefect.lock"))
