@@ -20,6 +20,7 @@ _MALLOC = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
 }
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+WORKER_ENVIRONMENT = _MALLOC | _ONE_THREAD
 
 
 def local_cluster(workers: int | None, device: str = "cpu", port: int | None = None) -> ChildProcess:
@@ -27,7 +28,7 @@ def local_cluster(workers: int | None, device: str = "cpu", port: int | None = N
 
     With a `port`, its scheduler also listens there, over TLS, for a client that has `certificate_file()`.
     """
-    return ChildProcess("Dask", f"{__name__}:_serve", workers, device, port, env=_MALLOC | _ONE_THREAD)
+    return ChildProcess("Dask", f"{__name__}:_serve", workers, device, port, env=WORKER_ENVIRONMENT)
 
 
 def certificate_file() -> Path:
@@ -44,9 +45,10 @@ def _serve(ready: Ready, workers: int | None, device: str, port: int | None) -> 
         import dask
         from dask.system import CPU_COUNT
         from distributed import Nanny, Security, SpecCluster
+        from distributed.scheduler import DEFAULT_EXTENSIONS
 
         from fedloom.runtime.dask.executor import SETTINGS
-        from fedloom.runtime.dask.nodes import SchedulerWithoutHttp, WorkerWithoutHttp
+        from fedloom.runtime.dask.nodes import NoSpans, SchedulerWithoutHttp, WorkerWithoutHttp
 
     dask.config.set(SETTINGS)
     dask.config.set({f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in _MALLOC.items()})
@@ -63,7 +65,8 @@ def _serve(ready: Ready, workers: int | None, device: str, port: int | None) -> 
         return {"cls": Nanny, "options": options | in_private | {"worker_class": WorkerWithoutHttp}}
 
     count = workers or len(gpus) or (1 if device == "mps" else CPU_COUNT)
-    scheduler = {"cls": SchedulerWithoutHttp, "options": {"port": 0, "extensions": _extensions(), **in_private}}
+    extensions = {**DEFAULT_EXTENSIONS, "spans": NoSpans}
+    scheduler = {"cls": SchedulerWithoutHttp, "options": {"port": 0, "extensions": extensions, **in_private}}
     nannies = {number: worker(number) for number in range(count)}
     cluster = SpecCluster(nannies, scheduler, security=security, silence_logs=logging.WARNING)
     cluster.wait_for_workers(count)
@@ -81,22 +84,6 @@ async def _listen_over_tls(scheduler: Any, port: int) -> None:
     certificate_file().touch(0o600)
     certificate_file().write_text(security.tls_client_cert + security.tls_client_key)
     await scheduler.listen(f"tls://127.0.0.1:{port}", allow_offload=False, **security.get_listen_args("scheduler"))
-
-
-def _extensions() -> dict[str, Any]:
-    from distributed.scheduler import DEFAULT_EXTENSIONS
-    from distributed.spans import SpansSchedulerExtension
-
-    class NoSpans(SpansSchedulerExtension):
-        """Dask's spans, switched off: they keep a record of every task ever run, and no setting stops them."""
-
-        def observe_tasks(self, *_: Any, **__: Any) -> dict[Any, Any]:
-            return {}
-
-        def heartbeat(self, *_: Any, **__: Any) -> None:
-            pass
-
-    return {**DEFAULT_EXTENSIONS, "spans": NoSpans}
 
 
 def _gpus(device: str) -> list[str]:
