@@ -22,6 +22,7 @@ from fedloom.runtime.prefect.server import prefect_home, prefect_server
 from fedloom.runtime.processes import ChildProcess
 from fedloom.runtime.up_file import listing, up_file
 from fedloom.storage.store import Store
+from fedloom.storage.turns import InUse, turn_at
 from fedloom.sweeps.options import Sweep, load_sweep
 from fedloom.sweeps.plan import plan_of
 
@@ -85,11 +86,16 @@ def start_services(
 
 @contextlib.contextmanager
 def _up_lock() -> Iterator[None]:
-    try:
-        lock = FileLock(writable_home() / "up.lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"`fedloom up` is already running for {home()}. Use that one, or stop it first.") from None
-    with lock:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(writable_home() / "up.lock", timeout=0))
+            # On a network disk, that lock may hold only within one machine.
+            stack.enter_context(turn_at(up_file(), patience_s=0))
+        except (Timeout, InUse) as error:
+            where = f" ({error})" if isinstance(error, InUse) else ""
+            raise InputError(
+                f"`fedloom up` is already running for {home()}{where}. Use that one, or stop it first."
+            ) from None
         up_file().unlink(missing_ok=True)  # left by one that was killed
         yield
 

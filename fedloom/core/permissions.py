@@ -28,7 +28,7 @@ def make_private(home: Path, contents: Iterable[str]) -> None:
         )
     for pattern in contents:
         for path in home.glob(pattern):
-            _close_tree(path)
+            close_tree(path)
     _pass_on_privacy(home)
     home.chmod(stat.S_IMODE(status.st_mode) & ~_OTHERS)
 
@@ -40,7 +40,8 @@ def close_to_others(file: int) -> None:
         os.fchmod(file, stat.S_IMODE(status.st_mode) & ~_OTHERS)
 
 
-def _close_tree(path: Path) -> None:
+def close_tree(path: Path) -> None:
+    """Close a file, or a folder and all in it, to other accounts. Links are not followed."""
     # A file may go meanwhile, or be another's. The home's own mode still keeps others from it.
     with contextlib.suppress(FileNotFoundError, PermissionError):
         mode = path.lstat().st_mode
@@ -50,7 +51,7 @@ def _close_tree(path: Path) -> None:
         if stat.S_ISDIR(mode):
             _pass_on_privacy(path)
             for child in path.iterdir():
-                _close_tree(child)
+                close_tree(child)
 
 
 def _pass_on_privacy(folder: Path) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from fedloom.core.environment import writable_home
-from fedloom.core.errors import RunError
+from fedloom.core.errors import RunError, require_room
 
 Ready = Callable[[Any], object]
 """What a child calls once it is ready, with a JSON value for its parent, such as its address."""
@@ -25,11 +25,15 @@ _LARGEST_LOG = 2**24
 class ChildProcess:
     """A process that calls `target(ready, *arguments)`, where `target` is a `module:function`.
 
-    Making one returns at once. Its output goes to a log in the home.
+    Making one returns at once. Its output goes to a log in the home. Every account can read its arguments, so a secret
+    belongs in `env`.
     """
 
     def __init__(self, name: str, target: str, *arguments: object, env: Mapping[str, str] = {}) -> None:
-        self.name, self.log = name, writable_home() / "logs" / f"{name.lower()}.log"
+        self.name = name
+        self.log = writable_home() / "logs" / f"{name.lower()}.log"
+        self.afterwards = contextlib.ExitStack()
+        """What to undo once the child has ended."""
         self.log.parent.mkdir(exist_ok=True)
         has_room = self.log.exists() and self.log.stat().st_size < _LARGEST_LOG
         ours, theirs = os.pipe()
@@ -44,7 +48,9 @@ class ChildProcess:
                 start_new_session=True,
             )
         os.close(theirs)
-        self._pipe, self._message, self._reading = os.fdopen(ours), "", threading.Lock()
+        self._pipe = os.fdopen(ours)
+        self._message = ""
+        self._reading = threading.Lock()
 
     def wait_until_ready(self) -> Any:
         """Return the value that the child gave to `ready`."""
@@ -57,6 +63,7 @@ class ChildProcess:
     def check(self) -> None:
         """Raise RunError if the child has ended."""
         if not self.is_running:
+            require_room(self.log.parent)  # On a full disk, the child cannot even log why.
             raise RunError(f"{self.name} has stopped. Its log is {self.log}.")
 
     @property
@@ -75,6 +82,7 @@ class ChildProcess:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        self.afterwards.close()
 
 
 def _main(target: str, pipe: str, arguments: str) -> None:

@@ -19,6 +19,7 @@ from fedloom.runtime.garbage import gc_paused, stop_collecting
 from fedloom.runtime.keys import is_of_up, with_key
 from fedloom.runtime.prefect.server import prefect_home
 from fedloom.runtime.servers import own_cluster, own_prefect_server
+from fedloom.runtime.up_file import started_by_up
 from fedloom.storage.store import Store
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ def open_runtime(
     """Connect to the servers. Those that are missing start side by side, while this process imports its libraries."""
     require_device(device)
     prefect_url = None if inside_flow else addresses.address(addresses.PREFECT)
-    scheduler, tracking_uri = addresses.address(addresses.DASK), addresses.tracking_uri()
+    scheduler = addresses.address(addresses.DASK)
+    tracking_uri = addresses.tracking_uri()
     if scheduler and workers:
         log.warning("--workers has no effect: the Dask cluster at %s is in use.", scheduler)
     writable_home()
@@ -90,7 +92,9 @@ def open_runtime(
             import fedloom.engine.run  # noqa: F401  # Torch loads while the servers start.
 
         client = stack.enter_context(connect(cluster.wait_until_ready() if cluster else str(scheduler)))
-        executor = DaskExecutor(client)
+        # Any other cluster may be anybody's, even on loopback, through a tunnel.
+        executor = DaskExecutor(client, is_ours=cluster is not None or scheduler == started_by_up(addresses.DASK))
+        stack.callback(executor.close)
         if not cluster:
             check_versions(executor)
         client.forward_logging("fedloom", worker_log_level)

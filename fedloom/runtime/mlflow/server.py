@@ -16,6 +16,7 @@ def mlflow_server(port: int) -> ChildProcess:
 
 def _serve(ready: Ready, port: int) -> None:
     from fedloom.runtime.mlflow.client import open_tracking
+    from fedloom.runtime.mlflow.database import taking_turns
     from fedloom.runtime.web_server import serve_guarded
 
     listener = socket.create_server(("127.0.0.1", port))
@@ -29,4 +30,4 @@ def _serve(ready: Ready, port: int) -> None:
     os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = str(home() / "artifacts")
     from mlflow.server.fastapi_app import app
 
-    serve_guarded(app, listener, ready)
+    serve_guarded(taking_turns(app, home_database()), listener, ready)

@@ -1,5 +1,6 @@
 """Prefect's server as a child process, for this user only, with its database in the home."""
 
+import contextlib
 import os
 import socket
 
@@ -7,6 +8,7 @@ from filelock import FileLock
 
 from fedloom.core.environment import home, make_folder
 from fedloom.runtime.garbage import gc_paused
+from fedloom.runtime.prefect.database import holding_database, prefect_folder
 from fedloom.runtime.processes import ChildProcess, Ready
 
 _SETTINGS = {
@@ -26,9 +28,14 @@ def prefect_home() -> dict[str, str]:
 
 def prefect_server(port: int = 0, with_ui: bool = False) -> ChildProcess:
     """Start the server, which reports its API's address, with its key. `with_ui` also has it fire schedules."""
-    return ChildProcess("Prefect", f"{__name__}:_serve", port, with_ui, env=_SETTINGS | prefect_home())
+    with contextlib.ExitStack() as stack:
+        env = _SETTINGS | {"PREFECT_HOME": str(stack.enter_context(prefect_folder()))}
+        server = ChildProcess("Prefect", f"{__name__}:_serve", port, with_ui, env=env)
+        server.afterwards.push(stack.pop_all())
+    return server
 
 
+@holding_database()
 def _serve(ready: Ready, port: int, with_ui: bool) -> None:
     # SQLite's journal makes it safe to kill this process at any moment.
     listener = socket.create_server(("127.0.0.1", port))
