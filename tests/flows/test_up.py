@@ -296,7 +296,7 @@ def test_a_killed_sweep_ends_as_an_unbroken_one_and_repeats_no_cell(up, page, fo
 
 def test_another_account_is_refused_at_every_socket(up):
     ports, files = listening(up.process.pid)
-    assert len(ports) == 3
+    assert len(ports) == 4  # By the fourth, Prefect's runner talks to its flow runs, each with a token of its own.
     assert str(socket_file(up.addresses["DASK_SCHEDULER_ADDRESS"])) in files
     assert open_to_another_account([*ports, *files]) == []
 
@@ -307,7 +307,7 @@ def test_a_foreign_page_is_refused_at_every_port_although_its_browser_is_logged_
     prefect, mlflow = (urlsplit(up.links[server]).port for server in ("Prefect", "MLflow"))
     answers = answers_to_foreign_pages(page, listening(up.process.pid)[0])
     assert answers.pop(prefect) == answers.pop(mlflow) == {403, "refused"}
-    assert list(answers.values()) == [{"refused"}]  # Dask's port does not even answer.
+    assert list(answers.values()) == [{"refused"}] * 2  # The other ports hang up without an answer.
     assert up.api("variables/count", {}) == 0
     assert up.mlflow.get_experiment_by_name("planted") is None
 

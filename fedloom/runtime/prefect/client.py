@@ -20,6 +20,8 @@ from prefect.runtime import task_run
 from prefect.settings import temporary_settings
 from prefect.utilities.annotations import quote
 
+from fedloom.core.environment import home
+from fedloom.core.errors import DiskFull, require_room
 from fedloom.runtime.keys import prefect_variables
 
 P = ParamSpec("P")
@@ -79,8 +81,11 @@ def using_server(url: str, is_ours: bool) -> Iterator[None]:
         try:
             yield
         finally:
-            if is_ours and _last_ended and not _wait_until_recorded(_last_ended[0]):
-                log.warning("Prefect has not recorded the last tasks. The results are not affected.")
+            if is_ours and _last_ended:
+                with contextlib.suppress(DiskFull):  # On a full disk we would wait in vain.
+                    require_room(home())
+                    if not _wait_until_recorded(_last_ended[0]):
+                        log.warning("Prefect has not recorded the last tasks. The results are not affected.")
 
 
 def _wait_until_recorded(task_run_id: UUID) -> bool:

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from fedloom.core.environment import home, make_folder
 from fedloom.runtime.garbage import gc_paused
-from fedloom.runtime.prefect.database import holding_database, prefect_folder
+from fedloom.runtime.prefect.database import dropping_unstored_logs, holding_database, prefect_folder
 from fedloom.runtime.processes import ChildProcess, Ready
 
 _SETTINGS = {
@@ -47,6 +47,6 @@ def _serve(ready: Ready, port: int, with_ui: bool) -> None:
         from fedloom.runtime.prefect.write_races import retrying
         from fedloom.runtime.web_server import serve_guarded
 
-        app = retrying(create_app(ephemeral=not with_ui))
+        app = dropping_unstored_logs(retrying(create_app(ephemeral=not with_ui)))
     # Two servers that start at once on a new database race in its migrations.
     serve_guarded(app, listener, lambda address: ready(f"{address}/api"), FileLock(home() / "prefect.lock"))
