@@ -78,7 +78,7 @@ def open_json(file: File) -> Iterator[JsonStream]:
         with file.open_text() as text:
             yield (stream := JsonStream(text, file.origin))
             next(stream.events, None)  # raises if anything follows the document
-    except (ijson.JSONError, UnicodeDecodeError) as error:
+    except ijson.JSONError as error:
         if "premature EOF" in (cause := " ".join(str(error).partition("(right here)")[0].split())):
             raise InputError(f"{file} is truncated. Copy or download it again.") from None
         if "trailing garbage" in cause:

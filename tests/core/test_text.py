@@ -17,9 +17,7 @@ def test_the_first_accent_may_come_late(encoding):
     assert decode(f"{ASCII}Köln\n".encode(encoding), "a.txt").endswith("Köln\n")
 
 
-@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8"), ("utf-8", "utf-16-le")])
-@pytest.mark.parametrize("between", ["", ASCII], ids=["near", "far"])
-def test_a_file_that_mixes_encodings_is_refused(encodings, between):
-    first, second = encodings
-    with pytest.raises(InputError, match=r"a\.txt .* mixes them"):
-        decode(f"{'Köln, a town on the Rhine' * 9}\n{between}".encode(first) + "Köln\n".encode(second), "a.txt")
+@pytest.mark.parametrize("raw", [f"Köln\n{ASCII}".encode() + "Köln\n".encode("cp1252"), bytes(range(256))], ids=len)
+def test_a_file_that_leaves_its_encoding_or_has_none_is_refused(raw):
+    with pytest.raises(InputError, match=r"a\.txt is not text .* mixes them"):
+        decode(raw, "a.txt")

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,13 +14,14 @@ from urllib.parse import unquote, urlsplit
 import requests
 from filelock import FileLock
 
-from fedloom.core.environment import bypass_proxy_for_loopback
+from fedloom.core.environment import bypass_proxy_for_loopback, make_folder
 from fedloom.core.errors import InputError, RunError, explain_full_disk
 from fedloom.core.retry import root_cause, tls_problem
 from fedloom.data.io import limits
 from fedloom.data.io.files import File, Progress, cache_folder, sha256_of
 from fedloom.storage.failures import is_transient_status
 from fedloom.storage.store import temporary_path
+from fedloom.storage.turns import turn_at
 
 TIMEOUT_S = 30.0
 PAUSES_S = (0.0, 1.0, 4.0)
@@ -75,8 +77,8 @@ def _retrieve(url: str, sha256: str | None, report: Callable[[int, int | None], 
                 return temporary.replace(folder / sha256_of(temporary))
 
         path, piece = folder / key, folder / f".{key}.part"
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f".{key}.lock"):
+        make_folder(folder)
+        with FileLock(folder / f".{key}.lock"), turn_at(path, math.inf):
             if path.exists() and (not sha256 or sha256_of(path) == sha256):
                 return path
             most = _size(piece)

@@ -3,22 +3,26 @@
 import gzip
 import hashlib
 import io
+import math
 import re
 import shutil
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
-from fedloom.core.environment import home
+from fedloom.core.environment import home, make_folder
 from fedloom.core.errors import InputError, explain_full_disk, first_few
-from fedloom.core.text import encoding_of
+from fedloom.core.text import as_text, encoding_of
 from fedloom.data.io import limits
 from fedloom.data.io.formats import PARQUET, refuse_other_format
+from fedloom.storage.turns import turn_at
 
 Progress = Callable[[str, int, int | None], None]
 """A callback that is given a file's name, the bytes fetched so far, and their total if that is known."""
@@ -64,11 +68,15 @@ class File:
     def is_parquet(self) -> bool:
         return re.match(PARQUET, self.head()) is not None
 
-    def open_text(self) -> io.TextIOWrapper:
+    def open_text(self) -> AbstractContextManager[io.TextIOWrapper]:
         refuse_other_format(self.head(), self.origin)
+        encoding = self._encoding
+        return as_text(self.open(), encoding, self.origin)
+
+    @cached_property
+    def _encoding(self) -> str:
         with self.open() as stream:
-            encoding = encoding_of(stream, self.origin)
-        return io.TextIOWrapper(self.open(), encoding)
+            return encoding_of(stream, self.origin)
 
     def read(self) -> bytes:
         with self.open(limits.IN_MEMORY_BYTES) as stream:
@@ -83,7 +91,7 @@ class Fetched:
     test_files: tuple[File, ...] = ()
     tokenizer: File | None = None
     digest: str = ""
-    """A hash of their names and content, and not of where they lie."""
+    """A hash of their names and content and of their reader's version, and not of where they lie."""
     notes: tuple[str, ...] = ()
     tables: tuple[File, ...] = ()
     """The table that labels the files, and perhaps one that labels the test files."""
@@ -143,23 +151,23 @@ def is_readme(name: str) -> bool:
     return without_gz(name).stem.lower() in ("readme", "license", "licence")
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     """The words of a name: TrainData_2.csv has train, data, 2 and csv."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\W\d_]+", name)]
 
 
 def without_splits(name: str) -> tuple[str, ...]:
-    return tuple(word for word in _words(name) if word not in SPLIT_WORDS)
+    return tuple(word for word in words_of(name) if word not in SPLIT_WORDS)
 
 
 def split_in(name: str) -> str | None:
     """The split that a name's words tell: train, validation or test. Of several, the last holds."""
-    return next((SPLIT_WORDS[word] for word in reversed(_words(name)) if word in SPLIT_WORDS), None)
+    return next((SPLIT_WORDS[word] for word in reversed(words_of(name)) if word in SPLIT_WORDS), None)
 
 
 def refuse_mixed_splits(names: list[str], location: str) -> None:
     """Refuse names that suggest held-out data: patients.csv and test.csv are not two clients."""
-    splits = {name: frozenset(_words(name)).intersection(SPLIT_WORDS) for name in names}
+    splits = {name: frozenset(words_of(name)).intersection(SPLIT_WORDS) for name in names}
     held_out = [name for name in names if splits[name] - {"train", "training"}]
     if held_out and len({*splits.values()}) > 1:
         raise InputError(
@@ -198,9 +206,13 @@ def build_once(
     """Unless `folder` is complete, have `build` fill a temporary one, which takes its place. Processes may race."""
     if is_complete(folder):
         return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(folder.parent)
     temporary = folder.with_name(f".{folder.name}.draft")
-    with FileLock(folder.with_name(f".{folder.name}.lock")), explain_full_disk(folder.parent):
+    with (
+        explain_full_disk(folder.parent),
+        FileLock(folder.with_name(f".{folder.name}.lock")),
+        turn_at(folder, math.inf),
+    ):
         if is_complete(folder):
             return folder
         shutil.rmtree(temporary, ignore_errors=True)  # left by a process that was killed
