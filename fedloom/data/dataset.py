@@ -53,6 +53,15 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
+    def incomplete(self) -> Array:
+        """A mask of the rows that hold NaN or infinity."""
+        mask = np.zeros(len(self), bool)
+        for array in self.x, self.y:
+            if array.dtype.kind == "f" and array.size:
+                axes = tuple(range(1, array.ndim))
+                mask |= ~np.isfinite(array.min(axes)) | ~np.isfinite(array.max(axes))
+        return mask
+
 
 @dataclass(frozen=True)
 class Encoding:

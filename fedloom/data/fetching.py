@@ -18,6 +18,10 @@ from fedloom.data.sources import reader_of
 
 _PATH, _TEST_PATH = "data.source.path", "data.source.test_path"
 _TELL_FORMATS = TableSource, TextTable, ArraySource, HuggingFace
+_READINGS = dict.fromkeys(
+    ["tabular", "interactions", "labelled_text", "instructions", "huggingface", "npz", "hdf5", "leaf"], 2
+)
+"""The version of each reader that has been corrected. Raising one makes its shards, and their cells, anew."""
 
 
 def fetch_source(source: Source, progress: Progress) -> Fetched:
@@ -60,7 +64,9 @@ def fetch_source(source: Source, progress: Progress) -> Fetched:
     tokenizer = _tokenizer(source.tokenizer, progress) if isinstance(source, Text | HuggingFace) else None
 
     hashes = [[(file.name, _hash(file)) for file in group] for group in (files, test_files)]
-    digest = hashlib.sha256(json.dumps([hashes, tokenizer and _hash(tokenizer), *map(_hash, tables)]).encode())
+    described = [hashes, _hash(tokenizer) if tokenizer else None, *map(_hash, tables)]
+    reading = _READINGS.get("tabular" if tables else source.type)
+    digest = hashlib.sha256(json.dumps([*described, reading] if reading else described).encode())
     return Fetched(files, test_files, tokenizer, digest.hexdigest(), tuple(notes), tables)
 
 

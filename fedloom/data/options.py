@@ -1,6 +1,6 @@
 """The options that say which data to read, and how to partition it among the clients."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from string import Formatter
 from typing import Annotated, Any, Literal, Self
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, TypeAdapter, field_validator, model_validator
 
 from fedloom.core.errors import InputError
-from fedloom.core.options import Choice, Location, Options, Python
+from fedloom.core.options import Choice, Location, Options, Python, Unused
 from fedloom.data.dataset import TaskType
 from fedloom.data.partition_options import Partition
 
@@ -100,6 +100,9 @@ class Leaf(Options):
     type: Literal["leaf"] = "leaf"
     path: Location = Field(description="The folder that holds train/ and test/, an archive of it, or one file.")
     clients: int | None = Field(None, ge=1, description="Train on a sample of this many users. Default: all.")
+    classes: int | None = Field(
+        None, ge=2, le=100_000, description="How many classes there are. Default: as the training files show."
+    )
 
 
 class TableFormat(Options):
@@ -117,7 +120,7 @@ class TableFormat(Options):
 class TableSource(TableFormat):
     """The options of a source that reads tables."""
 
-    path: Location = Field(description="A CSV, TSV, Parquet, JSON Lines or Excel file, or a folder or archive of them.")
+    path: Location = Field(description="A CSV, TSV, Parquet, JSON or Excel file, or a folder or archive of them.")
 
 
 class OutputColumns(Options):
@@ -179,6 +182,10 @@ class Interactions(TableSource):
         None, ge=1, le=2**40, description="Hash the ids into this many rows. Default: a row for each."
     )
 
+    def unused(self) -> Iterator[Unused]:
+        if not self.hold_out_last:
+            yield Unused((".time_column",), "no last row is held out")
+
 
 class Image(TableFormat, OutputColumns):
     """Images in a folder per class, or labelled by a table. They become RGB, and are resized."""
@@ -232,7 +239,7 @@ class TextTable(TableFormat):
     """The options of a source that reads texts from a table, or from a data set on the hub."""
 
     path: Location | None = Field(
-        None, description="A CSV, TSV, Parquet, JSON Lines or Excel file, or a folder or archive of them."
+        None, description="A CSV, TSV, Parquet, JSON or Excel file, or a folder or archive of them."
     )
     name: str | None = Field(None, min_length=1, description="Instead, a data set on Hugging Face's hub.")
     config: Name | None = Field(None, description="Which of that data set's configurations, if it has several.")
@@ -267,7 +274,9 @@ class LabelledText(OutputColumns, TextTable):
     """Texts to classify, a row each. Of several files, each is a client. It needs `pip install 'fedloom[hf]'`."""
 
     type: Literal["labelled_text"] = "labelled_text"
-    text_column: Name = Field("text", description="The column that holds the text.")
+    text_column: Name | None = Field(
+        None, description="The column that holds the text. Default: text, if no other does."
+    )
     output_column: OutputColumn = "label"
 
 
@@ -276,10 +285,12 @@ class Instructions(TextTable):
 
     type: Literal["instructions"] = "instructions"
     prompt: str | None = Field(
-        "{instruction}",
-        description="The prompt's template, with the names of columns in braces. Default: {instruction} alone.",
+        None,
+        description="The prompt's template, with columns in braces. Default: {instruction}, if there is no other text.",
     )
-    output_column: Name = Field("response", description="The column that holds the response.")
+    output_column: Name = Field(
+        "response", description="The column that holds the response. Alpaca's output is found too."
+    )
     chat_template: bool | None = Field(
         None, description="Put the prompt and the response in the model's chat template. Default: if it has one."
     )
@@ -457,3 +468,23 @@ class DataOptions(Options):
     @classmethod
     def _true_is_the_defaults(cls, given: Any) -> Any:
         return {} if given is True else None if given is False else given
+
+    def unused(self) -> Iterator[Unused]:
+        has_test_set = _has_test_set(self.source)
+        if has_test_set and self.test_split and self.test_set != "resplit":
+            yield Unused((".test_split",), "the source has a test set of its own")
+        if has_test_set is False:
+            yield Unused((".test_set",), "the source has no test set of its own")
+
+
+def _has_test_set(source: Source) -> bool | None:
+    """Whether a source has test rows of its own. None where only its data can tell."""
+    if isinstance(source, Mnist | FashionMnist | Cifar10 | Cifar100):
+        return True
+    if isinstance(source, LeafSynthetic | FedproxSynthetic):
+        return False
+    if isinstance(source, Interactions):
+        return source.hold_out_last
+    if getattr(source, "test_path", None) or getattr(source, "test_table_path", None):
+        return True
+    return False if isinstance(source, Tabular | Text | Image) else None

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -71,6 +71,15 @@ class Split:
         return np.diff(self.offsets)
 
 
+class Incomplete(NamedTuple):
+    """A row that holds NaN or infinity."""
+
+    split: str
+    row: int
+    described: str
+    """Where the user finds it in the source."""
+
+
 @dataclass(frozen=True)
 class Shards:
     """A data set as it is split among the clients, with its training, validation and test rows."""
@@ -93,6 +102,8 @@ class Shards:
     """What the user should know about how the files were read."""
     unseen: "Shards | None" = None
     """The clients that are kept out of training, numbered from 0. The splits above hold none of their rows."""
+    incomplete: tuple[Incomplete, ...] = ()
+    """The first row of each split that holds NaN or infinity."""
 
     @property
     def clients(self) -> int:
@@ -107,12 +118,6 @@ class Shards:
         prefix = UNSEEN_PREFIX if self.url.endswith(_UNSEEN_SUFFIX) else ""
         names = json.loads((local_folder(self.url) / f"{prefix}{CLIENT_NAMES}").read_bytes())
         return names or [str(client) for client in range(self.clients)]
-
-    def label_counts(self) -> Array:
-        """The number of training examples by client and class, under classification."""
-        owners = np.repeat(np.arange(self.clients), self.train.sizes)
-        cells = np.bincount(owners * self.spec.outputs + self.train.y, minlength=self.clients * self.spec.outputs)
-        return cells.reshape(self.clients, self.spec.outputs)
 
 
 @lru_cache(maxsize=16)
@@ -146,6 +151,7 @@ def open_shards(url: str) -> Shards:
             preprocessing=manifest["preprocessing"],
             notes=tuple(manifest["notes"]),
             unseen=unseen,
+            incomplete=tuple(Incomplete(*each) for each in manifest.get(f"{prefix}incomplete", [])),
         )
 
     has_unseen = UNSEEN_PREFIX + CLIENT_NAMES in manifest["sizes"]

@@ -52,6 +52,11 @@ SIGNS = TargetForm(coding="signs", floats=True)
 SIGN_LABELS = ["-1", "1"]
 
 
+def are_signs(y: Array) -> bool:
+    """Whether these targets are all −1 or 1, and some of each."""
+    return y.dtype.kind in "if" and bool(y.min() == -1 and y.max() == 1 and (np.abs(y) == 1).all())
+
+
 def fit_scaling(y: Array, standardize: bool | None) -> Scaling | None:
     """The scaling of a regression's training targets. Unless `standardize` says, only those of unusual size get one."""
     if standardize is False:

@@ -16,7 +16,7 @@ from fedloom.data.normalization import fit_normalization
 from fedloom.data.options import DataOptions
 from fedloom.data.partition_options import Listed, Natural
 from fedloom.data.ragged import is_ragged
-from fedloom.data.shards import CLIENT_NAMES, FORMAT, MANIFEST, SPLITS, UNSEEN_PREFIX, Spec, write_texts
+from fedloom.data.shards import CLIENT_NAMES, FORMAT, MANIFEST, SPLITS, UNSEEN_PREFIX, Incomplete, Spec, write_texts
 from fedloom.data.splits import ClientRows, Splits, assign_rows, draw_unseen, partition_of
 from fedloom.data.target_form import Scaling, TargetForm, fit_scaling
 
@@ -26,6 +26,11 @@ _TARGET_DTYPES = {"regression": np.float32, "multi_label": np.uint8}
 
 def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -> None:
     splits = assign_rows(data, dataset, seed)
+    if splits.test.source is dataset.test and data.uses("test_split"):
+        raise InputError(
+            "data.test_split cannot change this run: the source has a test set of its own. "
+            "Remove it, or set data.test_set to resplit."
+        )
     notes = list(_unlisted_notes(data, dataset, splits))
     if data.subset < 1:
         splits = splits.sample(data.subset, stream(seed, "subset"))
@@ -44,8 +49,11 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
         normalization = fit_normalization(data.normalize, input_shape, dataset.divisor, blocks)
 
     _write_splits(folder, "", seen, encoding, target_dtype)
+    incomplete = {"incomplete": list(_incomplete(dataset, seen))}
     if unseen.any():
-        _write_splits(folder, UNSEEN_PREFIX, splits.only(unseen, with_strays=False), encoding, target_dtype)
+        kept_out = splits.only(unseen, with_strays=False)
+        _write_splits(folder, UNSEEN_PREFIX, kept_out, encoding, target_dtype)
+        incomplete[f"{UNSEEN_PREFIX}incomplete"] = list(_incomplete(dataset, kept_out))
 
     outputs = dataset.train.y.shape[1] if dataset.task == "regression" else len(dataset.labels)
     notes += [*dataset.notes, *lookalike_notes(dataset.user_names, "clients"), *encoding.notes]
@@ -58,6 +66,7 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
         "labels": list(dataset.labels),
         "preprocessing": encoding.preprocessing | normalization,
         "notes": [*notes, *_split_notes(data, dataset, *seen)],
+        **incomplete,
         "sizes": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest))
@@ -82,6 +91,15 @@ def _scaling_notes(scaling: Scaling | None) -> Iterator[str]:
         f"{when} on standardized targets: its weights predict {formulas}. "
         "The held-out metrics and load_model are in the targets' own units."
     )
+
+
+def _incomplete(dataset: Dataset, splits: Splits) -> Iterator[Incomplete]:
+    if not isinstance(dataset.encoding, Encoding):  # A table's encoding fills its missing values in.
+        return
+    for name, split in zip(SPLITS, splits, strict=True):
+        for row in np.flatnonzero(split.source.incomplete()[split.rows])[:1].tolist():
+            part = "test" if split.source is dataset.test else "training"
+            yield Incomplete(name, row, f"Row {split.rows[row]:,} of the source's {part} data")
 
 
 def _write_splits(folder: Path, prefix: str, splits: Splits, inputs: Encoding, target_dtype: type) -> None:
@@ -119,8 +137,6 @@ def _unlisted_notes(data: DataOptions, dataset: Dataset, splits: Splits) -> Iter
 def _split_notes(
     data: DataOptions, dataset: Dataset, train: ClientRows, validation: ClientRows, test: ClientRows
 ) -> Iterator[str]:
-    if test.source is dataset.test and data.test_split not in (0, DataOptions().test_split):
-        yield "data.test_split is not used, because this source has a test set of its own."
     by_client = test.source.users is not None and isinstance(partition_of(data, dataset), Natural)
     if (by_client or data.test_set == "matched") and (strays := len(test.rows) - test.sizes.sum()):
         yield f"Only the pooled metrics include the {plural(strays, 'test row')} of no training client."

@@ -18,6 +18,7 @@ from fedloom.data.shards import Spec
 from fedloom.data.target_form import TargetForm
 from fedloom.training.isolation import isolated
 from fedloom.training.objectives import main_output, objective_for
+from fedloom.training.python_state.fixed import leaving_no_trace
 
 _TRIED_ROWS = 17
 _TRIED_RANGES = ((0.05, 0.95), (-3.0, 3.0))
@@ -157,12 +158,13 @@ class Paired:
 
         def value(low: float, high: float, y: Any) -> float:
             targets = convert(self._view.given(objective.targets(torch.tensor(y, device=device))))
-            with isolated(device), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                return float(self._function(tree_map_only(Tensor, partial(made_up, low, high), outputs), targets))
+            tried = tree_map_only(Tensor, partial(made_up, low, high), outputs)
+            with isolated(device), leaving_no_trace(self._function), warnings.catch_warnings(action="ignore"):
+                return float(self._function(tried, targets))
 
         trials = []
         for low, high in _TRIED_RANGES:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception), torch.no_grad():
                 trials.append([value(low, high, y) for y in variants])
         return trials
 

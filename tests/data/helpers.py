@@ -39,6 +39,12 @@ def content(shards):
     return shards.spec, [array.tolist() for split in splits for array in (split.x, split.y, split.offsets)]
 
 
+def label_counts(shards):
+    """The number of training rows by client and class."""
+    by_client = np.split(shards.train.y, shards.train.offsets[1:-1])
+    return np.array([np.bincount(y, minlength=shards.spec.outputs) for y in by_client])
+
+
 def write(path, data):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data.encode() if isinstance(data, str) else data)

@@ -3,7 +3,7 @@ import pytest
 
 from fedloom import Data, InputError
 from fedloom.data.shards import open_shards
-from tests.data.helpers import content, load_data
+from tests.data.helpers import content, label_counts, load_data
 
 SKEWED = {"type": "dirichlet", "clients": 10, "alpha": 0.3}
 
@@ -22,13 +22,13 @@ def test_matched_deals_each_class_in_the_shares_of_its_training_rows():
     shared, matched = (load_data(numbered(), partition=SKEWED, test_set=how) for how in ("shared", "matched"))
     assert by_client(matched.train) == by_client(shared.train)
     assert sorted(row for rows in by_client(matched.test) for row in rows) == list(range(600, 800))
-    trained = matched.label_counts()
+    trained = label_counts(matched)
     tested = [np.bincount(y, minlength=5) for y in np.split(matched.test.y, matched.test.offsets[1:-1])]
     assert np.abs(tested - trained / trained.sum(0) * np.bincount(matched.test.y)).max() < 1
 
 
 def test_matched_leaves_a_class_that_nobody_trains_on_and_deals_a_regression_by_size():
-    data = Data((np.arange(4.0), [0, 0, 1, 1]), (np.arange(3.0), [2, 1, 0]))
+    data = Data((np.arange(4.0), [0, 0, 1, 1]), (np.arange(3.0), [2, 1, 0]), labels="abc")
     shards = load_data(data, partition="by_label", test_set="matched")
     assert (shards.test.y.tolist(), shards.test.sizes.tolist()) == ([0, 1, 2], [1, 1])
     data = Data((np.arange(4.0), np.arange(4) + 0.5), (np.arange(8.0), np.arange(8) + 0.5), clients=[0, 0, 0, 1])

@@ -93,7 +93,7 @@ def test_the_kind_is_told_from_the_content(tmp_path):
         (leaf_json({"u": ([[1], [float("nan")]], [0, 1])}), "finite"),
         (leaf_json({"u": ([[1], [None]], [0, 1])}), "finite"),
         (leaf_json({"u": ([["id", "a tweet"]], [0])}), "python source"),
-        (leaf_json({"u": ([[1], [2]], [1, -1])}), "label -1"),
+        (leaf_json({"u": ([[1], [2]], [0, -1])}), "label -1"),
         ('{"hierarchies": ' + "[" * 10**5, "nests deeper"),
         ('{"user_data": {"u": {"x": ' + "[" * 10**5, "nests deeper"),
     ],

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from fedloom import InputError
 from fedloom.cli import app
-from tests.data.helpers import content, load, refusal, write
+from tests.data.helpers import content, label_counts, load, refusal, write
 
 SOURCE = {"type": "leaf_synthetic", "users": 4}  # 177 rows
 
@@ -37,7 +37,7 @@ def test_an_exported_partition_gives_the_same_shards(check, tmp_path, partition)
 def test_check_draws_clients_by_classes(check):
     data = {"source": SOURCE, "partition": "by_label", "test_split": 0}
     rows = [line.split()[1:] for line in check({"data": data}).splitlines() if "█" in line]
-    expected = [["████" if count else "·" for count in row] for row in load(**data).label_counts()]
+    expected = [["████" if count else "·" for count in row] for row in label_counts(load(**data))]
     assert len(rows) > 1
     assert rows == expected
 

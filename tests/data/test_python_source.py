@@ -53,10 +53,6 @@ def test_other_rows_of_0_and_1_are_several_labels(dtype):
     assert (shards.train.y.dtype, shards.train.y.tolist()) == (np.uint8, TAGS.tolist())
 
 
-def test_the_test_rows_count_in_telling_one_hot_from_several_labels():
-    assert load_data(Data((X, ONE_HOT), (X, TAGS))).spec.task == "multi_label"
-
-
 @pytest.mark.parametrize(
     ("train", "inferred", "task", "outputs"),
     [
@@ -114,24 +110,6 @@ def test_clients_that_look_alike_are_noted():
     assert "'Anna' and 'ANNA'" in load_data(Data((X, CLASSES), clients=["Anna", "ANNA"] * 20)).notes[0]
 
 
-def test_large_targets_name_the_option_that_makes_them_learn(caplog):
-    prices = Data((X, 1e6 + 2e5 * X[:, 0].astype(float)))
-    options = {"model": "mlp", "stop": {"rounds": 30}}
-    assert simulate(prices, **options).history["test_rmse"].iloc[-1] > 1e5
-    assert "Set data.standardize_targets" in caplog.text
-    assert simulate(prices, {"standardize_targets": True}, **options).history["test_rmse"].iloc[-1] < 0.3
-
-
-def test_targets_are_standardized_by_the_training_rows_alone():
-    data = Data(([1, 2], [[1000.0, 7], [3000.0, 7]]), ([3], [[5000.0, 8]]), clients=[0, 0])
-    shards = load_data(data, standardize_targets=True)
-    assert (shards.train.y.tolist(), shards.test.y.tolist()) == ([[-1, 0], [1, 0]], [[3, 1]])
-    assert shards.preprocessing["targets"] == {"mean": [2000, 7], "std": [1000, 1]}
-    assert "1000 × output + 2000" in shards.notes[0]
-    with pytest.raises(InputError, match="standardize_targets is for regression"):
-        load_data(Data((X, CLASSES)), standardize_targets=True)
-
-
 @pytest.mark.parametrize("trainer", ["auto", "plain"])
 @pytest.mark.parametrize(
     ("x", "channels_first"), [(PIXELS, PIXELS.transpose(0, 3, 1, 2)), (PIXELS[..., 0], PIXELS[:, None, :, :, 0])]
@@ -145,5 +123,9 @@ def test_cnn_takes_images_with_channels_last_or_without_them(x, channels_first, 
 
 
 def test_data_keeps_the_digest_that_the_first_release_gave_it():
-    data = [Data((PIXELS, CLASSES)), Data((X, X[:, 0] * 1000)), Data((X, ONE_HOT), task="regression")]
-    assert [load_data(each).digest[:12] for each in data] == ["1d62e1f00408", "e612d1a1c661", "6dd31d5a05ad"]
+    assert load_data(Data((PIXELS, CLASSES))).digest[:12] == "1d62e1f00408"
+
+
+def test_a_regression_is_not_given_the_shards_of_the_first_release():
+    data = [Data((X, X[:, 0] * 1000)), Data((X, ONE_HOT), task="regression")]
+    assert not {load_data(each).digest[:12] for each in data} & {"e612d1a1c661", "6dd31d5a05ad"}

@@ -14,7 +14,7 @@ import torch
 from fedloom import Data, InputError
 from fedloom.data import preparation
 from fedloom.data.shards import Spec, open_shards
-from tests.data.helpers import content, load, load_data, mnist_files, shown, write
+from tests.data.helpers import content, label_counts, load, load_data, mnist_files, shown, write
 
 
 def numbered_rows(sizes):
@@ -60,7 +60,7 @@ def test_named_clients_count_in_order_of_appearance_and_keep_their_rows_in_order
     assert shards.client_names() == ["z", "a"]
     assert shards.train.x[:, 0].tolist() == [1, 3, 2, 4]
     assert (shards.test.x[:, 0].tolist(), shards.test.offsets.tolist()) == ([7, 6, 5], [0, 1, 2])
-    assert shards.label_counts().tolist() == [[2, 0], [0, 2]]
+    assert label_counts(shards).tolist() == [[2, 0], [0, 2]]
     assert load_data(data, partition={"type": "iid", "clients": 2}).test.offsets.tolist() == [0, 0, 0]
 
 
@@ -77,7 +77,7 @@ def test_clients_numbered_from_zero_keep_their_numbers():
             Data((pd.DataFrame({"a": [1, 2], "b": [True, False]}), pd.Series(["no", "yes"]))),
             Spec((2,), 2, "classification"),
         ),
-        (Data(([[1], [2]], [0.0, 1.0])), Spec((1,), 1, "regression")),
+        (Data(([[1], [2]], [0.0, 2.0])), Spec((1,), 1, "regression")),
         (Data(([[1], [2]], [[0.5, 1, 2]] * 2)), Spec((1,), 3, "regression")),
         (Data(([[1, 2], [2, 3]], [[2, 3], [3, 6]])), Spec((2,), 7, "next_token", 7)),
         (Data(([[1, 2], [2, 3]], [0, 1]), vocabulary=9), Spec((2,), 2, "classification", 9)),
@@ -94,7 +94,7 @@ def test_the_arrays_tell_the_task(data, spec):
         (Data(([1, 2, 3], [0, 1])), "3 rows of x but 2 of y"),
         (Data(([[1], [2, 3]], [0, 1])), "rows of one shape"),
         (Data(([1, 2], [0, None])), "missing values"),
-        (Data(([1, 2], [-1, 1])), "y holds -1"),
+        (Data(([1, 2], [-1, 0])), "y holds -1"),
         (Data(([1, 2], [0, 1]), ([[1, 2]], [0])), r"shape \(1,\) in train but \(2,\) in test"),
         (Data(([1, 2], [0, 1]), clients=[0]), "one client for each"),
         (Data(([1, 9], [0, 1]), vocabulary=5), "from 0 to 4"),
@@ -113,10 +113,8 @@ def test_a_partition_that_does_not_fit_the_data_is_refused():
 
 
 def test_notes_name_what_a_user_would_not_expect():
-    data = Data(([1, np.nan], ["cat", "dog"]), ([1], ["emu"]), clients=[0, 0])
-    nan, unused, unseen = load_data(data, test_split=0.5).notes
-    assert "NaN" in nan
-    assert "test_split is not used" in unused
+    data = Data(([1, 2], ["cat", "dog"]), ([1], ["emu"]), clients=[0, 0], labels=["cat", "dog", "emu"])
+    (unseen,) = load_data(data).notes
     assert "'emu'" in unseen
 
 

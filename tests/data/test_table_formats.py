@@ -76,7 +76,7 @@ def test_a_wrong_line_is_named(tmp_path, line, cause):
     assert cause in refusal(table(write(path, path.read_text() + line)))
 
 
-@pytest.mark.parametrize("orient", ["records", "columns"])
+@pytest.mark.parametrize("orient", ["index", "columns"])
 def test_other_json_is_named(tmp_path, orient):
     pd.DataFrame(ROWS, columns=HEADER).to_json(tmp_path / "a.json", orient=orient)
     assert "is JSON, but not JSON Lines" in refusal(table(tmp_path / "a.json"))

@@ -110,7 +110,6 @@ def test_the_size_of_a_block_does_not_matter(tmp_path, monkeypatch):
         (CLEAN[:-14], {}, "line 7 has 3 cells"),
         (CLEAN.replace("Zürich", '"Zürich'), {}, "line 3: a quote"),
         (CLEAN.replace("weight", "age"), {}, "2 columns named 'age'"),
-        (CLEAN.encode() + b"a,1,1,K\xf6ln,no\n", {}, "mixes them"),
         (CLEAN + "Total,200,1357.5,,3\n", {}, "line 8 looks like a total"),
         (CLEAN.replace("55.5,Genève", "55.5,genève"), {}, "both 'Genève' and 'genève'"),
         (CLEAN + "Total,200,1357.5,,3\nMean,40,271.5,,0\n", {}, "line 8 looks like a total"),

@@ -1,4 +1,4 @@
-"""Shards of format 2: with unseen clients, a normalization or text. The samples of runs hold those of format 1."""
+"""Shards as each release stored them must open. The samples of runs hold plain ones of format 1."""
 
 import json
 import shutil
@@ -9,6 +9,7 @@ import pytest
 
 from fedloom import Data, InputError
 from fedloom.data.shards import open_shards
+from fedloom.data.target_form import TargetForm
 from tests.data.helpers import content, load, load_data, write
 
 SAMPLE = Path(__file__).with_name("shards_2")
@@ -32,12 +33,24 @@ def test_the_stored_sample_of_text_opens_whole(tmp_path):
     for shards in open_shards(f"{SAMPLE}_text"), fresh:
         rows = [row for split in (shards.train, shards.test) for row in zip(split.x, split.y, strict=True)]
         assert (sorted(rows), shards.spec) == ([("Count.", "1, 2"), ("Say café.", "café")], fresh.spec)
-    assert json.loads(Path(fresh.url, "manifest.json").read_text())["format"] == 2
 
 
-def test_shards_have_the_lowest_format_that_holds_them():
-    made = made_today(subset=0.5), made_today(normalize=True), made_today(unseen_clients=0.3)
-    assert [json.loads(Path(each.url, "manifest.json").read_text())["format"] for each in made] == [1, 2, 2]
+def prices():
+    return Data(([1, 2, 3], [1000.0, 3000.0, 2000.0]), ([4], [5000.0]), clients=[0, 0, 1])
+
+
+def test_the_stored_sample_of_given_targets_opens_whole():
+    stored = open_shards(str(SAMPLE.with_name("shards_3")))
+    fresh = load_data(prices())
+    assert (content(stored), stored.spec.target_form) == (content(fresh), fresh.spec.target_form)
+    assert (stored.spec.target_form.shape, stored.spec.target_form.scaling.mean) == ((), (2000,))
+    assert json.loads(Path(fresh.url, "manifest.json").read_text())["format"] == 3
+
+
+def test_targets_that_were_stored_standardized_are_not_scaled_again():
+    stored = open_shards(str(SAMPLE.with_name("shards_1_standardized")))
+    assert (stored.spec.target_form, stored.preprocessing["targets"]["mean"]) == (TargetForm(), [2000])
+    np.testing.assert_allclose(stored.train.y, [[-(1.5**0.5)], [1.5**0.5], [0]], rtol=1e-6)
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -1,7 +1,6 @@
 """Checking the arrays of a `Data`, and bringing them to the form in which they are stored."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -14,6 +13,7 @@ from fedloom.data.arrays.targets import (
     as_classes,
     as_multi_label,
     as_regression,
+    form_of,
     infer_task,
     is_tokens,
     task_notes,
@@ -23,18 +23,21 @@ from fedloom.data.io import limits
 from fedloom.data.options import ArraySource, HuggingFace
 from fedloom.data.ragged import IGNORED
 
+_EXACT_IN_FLOATS = 2**53
+
 
 def dataset_of(data: Data, task_option: str = "Data(task=…)") -> Dataset:
     """Check a `Data`, and convert it. Raises InvalidData.
 
     `task_option` is how the user can name the task, for the notes.
     """
-    parts = [_rows(data.train, "train")]
+    given = _rows(data.train, "train")
+    parts = [_without_unit_axis(given)]
     if data.test is not None:
-        parts.append(_rows(data.test, "test"))
+        parts.append(_without_unit_axis(_rows(data.test, "test")))
         _check_alike(*parts)
-    task = data.task or infer_task(parts)
-    notes = [] if data.task else list(task_notes(task, parts, data, task_option))
+    task = data.task or infer_task(parts[0])
+    notes = [] if data.task else list(task_notes(task, parts[0].y, data, task_option))
 
     labels: list[str] = []
     vocabulary = None if data.vocabulary is None else int(data.vocabulary)
@@ -48,7 +51,7 @@ def dataset_of(data: Data, task_option: str = "Data(task=…)") -> Dataset:
         case "next_token":
             if not is_tokens(parts[0]):
                 raise InvalidData("for next_token, x and y must be rows of integer ids, of one shape")
-            vocabulary = vocabulary or 1 + max(int(max(rows.x.max(), rows.y.max())) for rows in parts)
+            vocabulary = vocabulary or 1 + int(max(given.x.max(), given.y.max()))
         case _:
             raise InvalidData(f"there is no task {task!r}. {suggestion(str(task), get_args(TaskType))}".rstrip(".?"))
 
@@ -66,8 +69,17 @@ def dataset_of(data: Data, task_option: str = "Data(task=…)") -> Dataset:
         parts = [rows if rows.x.dtype == np.uint8 else replace(rows, x=_floats(rows.x)) for rows in parts]
 
     names, parts = _users(parts, data)
-    test, divisor = parts[1] if len(parts) > 1 else None, 255 if data.scale_pixels else 1.0
-    return Dataset(parts[0], test, task, labels, names, vocabulary, divisor, notes=[*notes, *_nan_notes(parts)])
+    return Dataset(
+        train=parts[0],
+        test=parts[1] if len(parts) > 1 else None,
+        task=task,
+        labels=labels,
+        user_names=names,
+        vocabulary=vocabulary,
+        divisor=255 if data.scale_pixels else 1.0,
+        notes=notes,
+        target_form=form_of(given.y, task),
+    )
 
 
 def dataset_of_source(source: ArraySource | HuggingFace, data: Data, where: str) -> Dataset:
@@ -130,7 +142,11 @@ def _rows(pair: Any, name: str) -> Rows:
         raise InvalidData(f"{name} has {len(x):,} rows of x but {len(y):,} of y")
     if x.dtype.kind == "U":
         raise InvalidData(f"{name} x holds strings. Turn them into numbers")
-    return Rows(x[:, None] if x.ndim == 1 else x, y[:, 0] if y.shape[1:] == (1,) else y)
+    return Rows(x[:, None] if x.ndim == 1 else x, y)
+
+
+def _without_unit_axis(rows: Rows) -> Rows:
+    return replace(rows, y=rows.y[:, 0]) if rows.y.shape[1:] == (1,) else rows
 
 
 def _check_alike(train: Rows, test: Rows) -> None:
@@ -142,13 +158,15 @@ def _check_alike(train: Rows, test: Rows) -> None:
 
 
 def _floats(x: Array) -> Array:
-    with np.errstate(over="ignore"):  # a note reports what is not finite
+    with np.errstate(over="ignore"):  # What is not finite is checked against the model.
         return x.astype(np.float32, copy=False)
 
 
 def _check_ids(arrays: list[Array], vocabulary: int) -> None:
     if any(ids.dtype.kind not in "iu" or not ids.size or ids.min() < 0 or ids.max() >= vocabulary for ids in arrays):
-        raise InvalidData(f"the ids must be integers from 0 to {vocabulary - 1:,}, to fit the vocabulary")
+        raise InvalidData(
+            f"the ids must be integers from 0 to {vocabulary - 1:,}, to fit the vocabulary. Give a larger one"
+        )
 
 
 def _users(parts: list[Rows], data: Data) -> tuple[list[str], list[Rows]]:
@@ -158,30 +176,36 @@ def _users(parts: list[Rows], data: Data) -> tuple[list[str], list[Rows]]:
         return [], parts
     given = []
     for rows, name in zip(parts, ("clients", "test_clients"), strict=False):
-        if (clients := getattr(data, name)) is not None:
-            given.append(array_of(clients, name))
-            if given[-1].shape != (len(rows),):
-                raise InvalidData(f"{name} must name one client for each of the {len(rows):,} rows")
+        clients = getattr(data, name)
+        if clients is not None:
+            given.append(_ids(clients, name, len(rows)))
+    if len({isinstance(ids[0], str) for ids in given}) > 1:
+        raise InvalidData("clients and test_clients must both be names, or both be numbers")
 
-    names, first = np.unique(given[0], return_index=True)
+    names = list(dict.fromkeys(given[0]))
     # Clients that are already numbered from 0 keep their numbers; others count in order of appearance.
-    counted = names.dtype.kind in "iu" and names[0] == 0 and names[-1] == len(names) - 1
-    order = np.arange(len(names)) if counted else np.argsort(first)
-    numbers, parts = np.argsort(order), list(parts)
-    for index, clients in enumerate(given):
-        if (clients.dtype.kind == "U") != (names.dtype.kind == "U"):
-            raise InvalidData("clients and test_clients must both be names, or both be numbers")
-        at = np.minimum(np.searchsorted(names, clients), len(names) - 1)
-        parts[index] = replace(parts[index], users=np.where(names[at] == clients, numbers[at], -1))
-    return [] if counted else [str(name) for name in names[order].tolist()], parts
+    is_counted = all(type(name) is int and 0 <= name < len(names) for name in names)
+    numbers = {name: name if is_counted else number for number, name in enumerate(names)}
+    parts = list(parts)
+    for index, ids in enumerate(given):
+        parts[index] = replace(parts[index], users=np.array([numbers.get(each, -1) for each in ids], np.int64))
+    return [] if is_counted else list(map(str, names)), parts
 
 
-def _nan_notes(parts: list[Rows]) -> Iterator[str]:
-    for rows, split in zip(parts, ("train", "test"), strict=False):
-        for name, array in ("x", rows.x), ("y", rows.y):
-            if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
-                row = np.argwhere(~np.isfinite(array))[0, 0]
-                yield f"The {split} {name} holds NaN or infinity, first in row {row}."
+def _ids(clients: Any, name: str, rows: int) -> list[Any]:
+    """Each row's client as a Python value. NumPy would round large integers to floats, and so merge two clients."""
+    values = np.asarray(_dense(clients, name), object)
+    if values.shape != (rows,):
+        array_of(clients, name)  # which names what else is wrong with it
+        raise InvalidData(f"{name} must name one client for each of the {rows:,} rows")
+    if all(type(each) is int or isinstance(each, np.integer) for each in values):
+        return list(map(int, values))
+    ids: list[Any] = array_of(clients, name).tolist()
+    if any(each != each for each in ids):
+        raise InvalidData(f"{name} has missing values. Fill them in, or leave those rows out")
+    if any(isinstance(each, float) and abs(each) >= _EXACT_IN_FLOATS for each in ids):
+        raise InvalidData(f"{name} holds floats that are too large to tell clients apart. Give integers or strings")
+    return ids
 
 
 def _fits_a_byte(x: Array) -> bool:

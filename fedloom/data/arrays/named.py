@@ -192,10 +192,13 @@ def _joined(parts: Iterable[Part], option: str) -> Array:
     dtype = np.result_type(*{array.dtype for array in arrays})
     if option == "input_key" and dtype.kind == "f":
         dtype = np.dtype(np.float32)
+    if option == "client_key" and dtype.kind == "f" and arrays[0].dtype.kind in "iu":
+        # Signed and unsigned ids have no integer type in common, and floats would merge large ones.
+        return np.concatenate([_joined([{option: array}], option).astype(object) for array in arrays])
     joined, start = np.empty((sum(array.shape[0] for array in arrays), *arrays[0].shape[1:]), dtype), 0
     for array in arrays:
         if math.prod(array.shape):
-            with np.errstate(over="ignore"):  # a note reports what is not finite
+            with np.errstate(over="ignore"):  # What is not finite is checked against the model.
                 array.read_into(joined[start : start + array.shape[0]])
         start += array.shape[0]
     return joined

@@ -16,6 +16,7 @@ from fedloom.data.arrays.checks import array_of
 from fedloom.data.arrays.targets import InvalidData
 from fedloom.data.dataset import ArrayBuilder, Data
 from fedloom.data.io import limits
+from fedloom.data.ragged import ragged
 
 _MEMORY_CHECK_BYTES = 64 * limits.MIB
 
@@ -37,7 +38,7 @@ def read_datasets(data: Data, seed: int) -> tuple[Data, bool]:
                 sizes = [examples.add(dataset, f"{split}[{name!r}]") for name, dataset in datasets.items()]
                 if split == "train" and 0 in sizes:
                     raise InvalidData(f"train[{list(datasets)[sizes.index(0)]!r}] is empty. Leave that client out")
-                fields[clients] = np.repeat(list(datasets), sizes)
+                fields[clients] = np.repeat(ragged(list(datasets)), sizes)
             elif _is_dataset(given):
                 examples.add(given, split)
             else:
@@ -142,7 +143,7 @@ class _Examples:
                 )
         if y.dtype.kind == "U":
             y = np.reshape([self._strings.setdefault(text, len(self._strings)) for text in y.flat], y.shape)
-        with np.errstate(over="ignore"):  # a note reports what is not finite
+        with np.errstate(over="ignore"):  # What is not finite is checked against the model.
             x = x.astype(np.float32) if x.dtype == np.float64 else x
         self.x.append(x)
         self._y.append(y)

@@ -66,7 +66,7 @@ def read_values(split: SavedSplit, column: str, as_input: bool = False) -> Array
         block = values.to_numpy(zero_copy_only=False)
         if block.dtype.kind == "O":
             block = np.array([strings.setdefault(text, len(strings)) for text in block])
-        with np.errstate(over="ignore"):  # a note reports what is not finite
+        with np.errstate(over="ignore"):  # What is not finite is checked against the model.
             block = block.astype(np.float32) if as_input and block.dtype.kind == "f" else block
         rows.append(block.reshape(count, *shape))
     return np.array(list(strings))[rows.array()] if strings else rows.array()

@@ -20,6 +20,7 @@ from fedloom.data.huggingface.texts import TextColumn
 from fedloom.data.io.files import Fetched
 from fedloom.data.options import HuggingFace, Tabular
 from fedloom.data.sources.tabular import read_tables
+from fedloom.data.tabular.inputs import columns_of_text, is_index_name, refuse_unused_text
 from fedloom.data.tabular.tables import ArrowTable, Table
 
 EXPECTED = "what save_to_disk writes, or a data set's Parquet files"
@@ -28,6 +29,15 @@ _DESCRIPTIONS = ("state.json", "dataset_dict.json", "dataset_info.json")
 _OUTPUT_NAMES = ("label", "labels", "target", "y")
 _TEXT_NAMES = ("text", "sentence", "content", "x")
 _SCALARS = ("number", "class", "text")
+_USED_BY = {
+    "height": ("image",),
+    "scale_pixels": ("image", "array"),
+    "vocabulary": ("array",),
+    "tokenizer": ("text",),
+    "context_length": ("text",),
+    "categorical_columns": ("table",),
+}
+"""The kinds of input for which each of these options is read."""
 
 
 def choose(names: list[str]) -> list[str]:
@@ -50,12 +60,15 @@ def read(source: HuggingFace, fetched: Fetched, seed: int) -> Dataset:
                 )
     kinds = {name: kind_of(feature) for name, feature in train.features.items()}
     output = _output_column(source, train, kinds)
-    inputs = source.input_columns or _input_columns(
-        {k: v for k, v in kinds.items() if k not in (output, source.client_column)}
-    )
+    others = {name: kind for name, kind in kinds.items() if name not in (output, source.client_column)}
+    inputs = source.input_columns or _input_columns(train, others)
     _check_columns(source, splits, inputs, output, kinds)
 
-    if len(inputs) == 1 and kinds[inputs[0]] in ("image", "array", "text"):
+    kind = kinds[inputs[0]] if len(inputs) == 1 and kinds[inputs[0]] in ("image", "array", "text") else "table"
+    for option, kinds_that_use_it in _USED_BY.items():
+        if source.uses(option) and kind not in kinds_that_use_it:
+            raise InputError(f"data.source.{option} cannot change this run: the input is read as {kind}. Remove it.")
+    if kind != "table":
         dataset = _of_one_input(source, fetched, splits, inputs[0], output)
         if unused := [name for name in kinds if name not in (*inputs, output, source.client_column)]:
             notes.append(f"The input is '{inputs[0]}'. These columns are not used: {first_few(unused)}.")
@@ -79,11 +92,24 @@ def _output_column(source: HuggingFace, train: SavedSplit, kinds: dict[str, str]
     return found[0]
 
 
-def _input_columns(kinds: dict[str, str]) -> list[str]:
-    """The images, or else the arrays, or else the text by its usual name, or else every column."""
-    images, arrays = ([name for name in kinds if kinds[name] == kind] for kind in ("image", "array"))
-    texts = [name for name in kinds if kinds[name] == "text" and name.lower() in _TEXT_NAMES]
-    return images or arrays or texts or list(kinds)
+def _input_columns(train: SavedSplit, kinds: dict[str, str]) -> list[str]:
+    """The images, or else the arrays, or else the text, or else every column but an index."""
+    kinds = {name: kind for name, kind in kinds.items() if not is_index_name(name)}
+
+    def of_kind(wanted: str) -> list[str]:
+        return [name for name, kind in kinds.items() if kind == wanted]
+
+    _, (table,) = as_tables([train])
+    sentences = columns_of_text(table, of_kind("text"))
+    named = [name for name in of_kind("text") if name.lower() in _TEXT_NAMES]
+    only_text = sentences if len(sentences) == len(kinds) else []
+    chosen = of_kind("image") or of_kind("array") or named or only_text
+    if not chosen:
+        return list(kinds)
+    # An array beside a text is that text's tokens, or its embedding.
+    if kinds[chosen[0]] != "array":
+        refuse_unused_text(train, chosen[:1], [name for name in sentences if name != chosen[0]], "input_columns")
+    return chosen
 
 
 def _check_columns(

@@ -1,5 +1,6 @@
 """The reader of prompts and their responses, from a table."""
 
+from fedloom.core.errors import InputError, first_few
 from fedloom.data.dataset import Dataset, Encoding
 from fedloom.data.io.files import Fetched
 from fedloom.data.options import Instructions
@@ -10,11 +11,20 @@ from fedloom.data.tabular.targets import names_of, refuse_missing
 
 __all__ = ["EXPECTED", "choose", "read"]
 
+_ALPACAS_OUTPUT = "output"
+
 
 def read(source: Instructions, fetched: Fetched, seed: int) -> Dataset:
-    inputs, output, group = source.prompt_columns, source.output_column, source.partition_column
+    inputs = source.prompt_columns
+    output = source.output_column
+    group = source.partition_column
     table = TextTables(source, fetched, [*inputs, output, *filter(None, [group])])
+    if not source.uses("output_column") and not table.has(output) and table.has(_ALPACAS_OUTPUT):
+        table.replace_column(output, _ALPACAS_OUTPUT)
+        output = _ALPACAS_OUTPUT
     table.refuse_target_as_input(inputs, [output])
+    if not source.prompt:
+        _refuse_half_a_prompt(table)
     cells = table.convert(table.scan(), set())
     by_row = list(zip(*map(table.texts, inputs), strict=True))
     refuse_missing(cells, ragged([not any(row) for row in by_row]), inputs[0])
@@ -26,3 +36,13 @@ def read(source: Instructions, fetched: Fetched, seed: int) -> Dataset:
     return Dataset(
         train, test, "next_token", user_names=names, encoding=Encoding({"type": source.type}), notes=table.notes
     )
+
+
+def _refuse_half_a_prompt(table: TextTables) -> None:
+    """Refuse to leave out the text that an instruction refers to, such as Alpaca's input or Dolly's context."""
+    unused = table.unused_text()
+    if unused:
+        raise InputError(
+            f"data.source.prompt: {table.tables[0].file} also has text in {first_few(map(repr, unused))}. Say what the "
+            f'model is given: "{{instruction}}\\n\\n{{{unused[0]}}}", or "{{instruction}}" alone.'
+        )

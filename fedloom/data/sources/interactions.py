@@ -16,6 +16,7 @@ from fedloom.data.tabular.columns import ColumnScan, ColumnStats, ParsedRows
 from fedloom.data.tabular.delimited import normalize_name
 from fedloom.data.tabular.encoding import assign_ids, id_finder
 from fedloom.data.tabular.tables import EXPECTED, choose, open_table
+from fedloom.data.target_form import SIGN_LABELS, SIGNS, TargetForm
 
 __all__ = ["EXPECTED", "choose", "read"]
 
@@ -71,6 +72,7 @@ def read(source: Interactions, fetched: Fetched, seed: int) -> Dataset:
         assigned["rows"],
         encoding=Encoding(assigned),
         notes=notes,
+        target_form=SIGNS if labels == SIGN_LABELS else TargetForm(),
     )
 
 

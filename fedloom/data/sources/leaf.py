@@ -8,11 +8,13 @@ import numpy as np
 
 from fedloom.core.errors import InputError, first_few, plural
 from fedloom.core.randomness import stream
+from fedloom.data.arrays.targets import only_in_test
 from fedloom.data.dataset import Dataset, Encoding, Rows, numbered
 from fedloom.data.io import limits
 from fedloom.data.io.files import Fetched, with_suffix
 from fedloom.data.leaf_json import LeafRows
 from fedloom.data.options import Leaf
+from fedloom.data.target_form import SIGN_LABELS, SIGNS, TargetForm, are_signs
 from fedloom.data.tokens import Alphabet
 
 EXPECTED = "LEAF's .json files, usually in train/ and test/"
@@ -63,7 +65,7 @@ def read(source: Leaf, fetched: Fetched, seed: int) -> Dataset:
     if not all(split.is_pixels for split in splits):
         for each in splits:
             each.convert_to_floats()
-    dataset = _infer_dataset([split.rows(names) for split in splits], train, alphabet, source.path)
+    dataset = _infer_dataset([split.rows(names) for split in splits], train, alphabet, source)
     rows, users = dataset.train, dataset.train.users
     assert users is not None
     if source.clients:
@@ -71,10 +73,13 @@ def read(source: Leaf, fetched: Fetched, seed: int) -> Dataset:
     return replace(dataset, train=rows, user_names=names, notes=[*notes, *dataset.notes, *alphabet.notes()])
 
 
-def _infer_dataset(parts: list[Rows], train: LeafRows, alphabet: Alphabet, path: str) -> Dataset:
+def _infer_dataset(parts: list[Rows], train: LeafRows, alphabet: Alphabet, source: Leaf) -> Dataset:
     def dataset(**fields: Any) -> Dataset:
         return Dataset(parts[0], parts[1] if len(parts) > 1 else None, **fields)
 
+    fractions = parts[0].y[parts[0].y != parts[0].y.round()]
+    if source.classes and (train.is_text or len(fractions)):
+        raise InputError(f"data.source.classes: the labels in {source.path} are no class numbers. Remove it.")
     if train.is_text:
         return dataset(
             labels=alphabet.labels,
@@ -82,23 +87,40 @@ def _infer_dataset(parts: list[Rows], train: LeafRows, alphabet: Alphabet, path:
             encoding=Encoding({"type": "text", "alphabet": alphabet.characters}),
             overlap=parts[0].x.shape[1] - 1,
         )
-    y = np.concatenate([rows.y for rows in parts])
+    divisor = 255 if train.is_pixels else 1
     # Some converters write the class 5 as 5.0.
-    fractions = y[y != y.round()]
-    if (parts[0].y != parts[0].y.round()).any():
+    if len(fractions):
         parts = [replace(rows, y=rows.y[:, None]) for rows in parts]
         note = f"y is taken as a quantity, since it holds {fractions[0]:g}."
-        return dataset(task="regression", divisor=255 if train.is_pixels else 1, notes=[note])
-    if len(fractions):
-        raise InputError(f"{path}: a test label is {fractions[0]:g}, but the training labels are classes. Fix it.")
-    if y.min() < 0 or y.max() >= limits.CLASSES:
-        raise InputError(f"{path} holds the label {y.min() if y.min() < 0 else y.max():g}. Number the classes from 0.")
+        return dataset(task="regression", divisor=divisor, notes=[note])
+
+    has_signs = are_signs(parts[0].y) and not source.classes
+    labels = _labels(parts, has_signs, source)
     x = parts[0].x
     is_image = train.is_pixels or (x.shape[1:] == (784,) and x.min() >= 0 and x.max() <= 1)
     shape = _FEMNIST_SHAPE if is_image else x.shape[1:]
-    parts = [Rows(rows.x.reshape(len(rows), *shape), rows.y.astype(int), rows.users) for rows in parts]
+    # The class of −1 is 0.
+    parts = [Rows(rows.x.reshape(len(rows), *shape), rows.y.clip(0).astype(int), rows.users) for rows in parts]
     return dataset(
-        labels=numbered(max(2, int(y.max()) + 1)),
-        divisor=255 if train.is_pixels else 1,
+        labels=labels,
+        divisor=divisor,
         encoding=Encoding({"type": "image" if is_image else "array"}),
+        target_form=SIGNS if has_signs else TargetForm(),
     )
+
+
+def _labels(parts: list[Rows], has_signs: bool, source: Leaf) -> list[str]:
+    """The names of the classes, which the test rows have no part in deciding."""
+    y = np.concatenate([rows.y for rows in parts])
+    is_other = np.abs(y) != 1 if has_signs else y != y.round()
+    for label in y[is_other][:1]:
+        raise InputError(f"{source.path}: a test label is {label:g}, but the training labels are classes. Fix it.")
+    if has_signs:
+        return SIGN_LABELS
+    for label in y[(y < 0) | (y >= (source.classes or limits.CLASSES))][:1]:
+        below = f", and below data.source.classes, which is {source.classes}" if source.classes else ""
+        raise InputError(f"{source.path} holds the label {label:g}. Number the classes from 0{below}.")
+    classes = source.classes or max(2, int(parts[0].y.max()) + 1)
+    if y.max() >= classes:
+        raise InputError(f"In {source.path}, {only_in_test(int(y.max()))}. Set data.source.classes to their number.")
+    return numbered(classes)

@@ -1,4 +1,4 @@
-"""The reader of NumPy's .npz files. It unpickles nothing."""
+"""The reader of NumPy's .npz files. It runs no code that a pickle in them names."""
 
 import contextlib
 import zipfile
@@ -17,6 +17,7 @@ from fedloom.data.dataset import Dataset
 from fedloom.data.io import limits
 from fedloom.data.io.files import Fetched, File, is_junk
 from fedloom.data.io.formats import refuse_other_format
+from fedloom.data.io.pickles import load_plain_dict
 from fedloom.data.options import Npz
 
 EXPECTED = "files that end in .npz"
@@ -50,13 +51,46 @@ def _arrays_in(file: File) -> Iterator[StoredArray]:
         names = [name for name in archive.namelist() if name.endswith(".npy") and not is_junk(name)]
         unpacked = sum(member.file_size for member in archive.infolist())
         limits.check_expansion(file.origin, file.path.stat().st_size, unpacked, "save it with numpy.savez")
+        arrays = [_described(file, archive, name) for name in names]
+    if all(array.shape == () and array.dtype.hasobject for array in arrays):
         for name in names:
-            with archive.open(name) as stream:
-                shape, _, dtype = _header(stream)
-            if min(shape, default=0) < 0:
-                raise ValueError(f"{name} has the shape {shape}")
-            kept = np.dtype(object) if dtype.kind in "SU" else dtype
-            yield StoredArray(file, name.removesuffix(".npy"), shape, kept, partial(_read_into, file, name))
+            yield from _pickled_arrays(file, name, is_alone=len(names) == 1)
+    else:
+        yield from arrays
+
+
+def _described(file: File, archive: zipfile.ZipFile, name: str) -> StoredArray:
+    with archive.open(name) as stream:
+        shape, _, dtype = _header(stream)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{name} has the shape {shape}")
+    kept = np.dtype(object) if dtype.kind in "SU" else dtype
+    return StoredArray(file, name.removesuffix(".npy"), shape, kept, partial(_read_into, file, name))
+
+
+def _pickled_arrays(file: File, name: str, is_alone: bool) -> Iterator[StoredArray]:
+    """The arrays of a dict that was saved as one object, as in PFLlib's files. They are read again when needed."""
+
+    def read_into(key: str, out: Array) -> None:
+        out[...] = _unpickled(file, name)[key]
+
+    group = "" if is_alone else f"{name.removesuffix('.npy')}/"
+    for key, array in _unpickled(file, name).items():
+        yield StoredArray(file, group + key, array.shape, array.dtype, partial(read_into, key))
+
+
+def _unpickled(file: File, name: str) -> dict[str, Array]:
+    with _opened(file) as archive, archive.open(name) as stream:
+        limits.check_size(f"'{name}' in {file}", archive.getinfo(name).file_size, limits.IN_MEMORY_BYTES)
+        _header(stream)
+        raw = stream.read()
+    arrays = {}
+    for key, value in load_plain_dict(file, raw).items():
+        if isinstance(value, list) and not all(isinstance(item, int | float) for item in value):
+            raise InputError(f"'{key}' in {file} is a list of more than numbers. Save it as one array.")
+        if isinstance(value, list | np.ndarray):
+            arrays[key] = np.asarray(value)
+    return arrays
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from fedloom.data.arrays.torch_datasets import holds_datasets, read_datasets
 from fedloom.data.dataset import Data, Dataset, Encoding
 from fedloom.data.io.files import Fetched
 from fedloom.data.options import PythonSource
+from fedloom.data.target_form import TargetForm
 
 _READ_ONCE = (
     "A Dataset is read once, so any random transform in it is fixed for the whole run. "
@@ -40,6 +41,10 @@ def content_hash(dataset: Dataset) -> str:
         described.append(dataset.divisor)
     if dataset.encoding != Dataset.encoding:
         described.append("pictures")
+    if dataset.target_form != TargetForm() or dataset.task == "regression":  # whose shards may hold a scaling
+        described.append(asdict(dataset.target_form))
+    if any(rows.incomplete().any() for rows in (dataset.train, dataset.test) if rows is not None):
+        described.append("incomplete")
     digest = hashlib.sha256(json.dumps(described).encode())
     for rows in dataset.train, dataset.test:
         for array in (None,) if rows is None else (rows.x, rows.y, rows.users):

@@ -1,6 +1,5 @@
 """The reader of tabular data: rows of numbers and categories."""
 
-import re
 from functools import partial
 
 import numpy as np
@@ -16,6 +15,7 @@ from fedloom.data.tabular.cells import CellType, is_missing, normalize_category
 from fedloom.data.tabular.columns import ColumnScan, ColumnStats, ParsedRows
 from fedloom.data.tabular.delimited import normalize_name
 from fedloom.data.tabular.encoding import Encoder, fit_category, fit_number
+from fedloom.data.tabular.inputs import columns_of_text, is_index, is_index_name, refuse_unused_text
 from fedloom.data.tabular.outputs import Outputs
 from fedloom.data.tabular.tables import EXPECTED, Table, choose, open_table
 
@@ -24,8 +24,6 @@ __all__ = ["EXPECTED", "choose", "read"]
 _FREE_TEXT_WORDS = 50
 _NOT_AN_INPUT = "list it in data.source.categorical_columns, or leave it out of data.source.input_columns"
 _NO_TEXT = "A tabular source takes numbers and categories. To learn from text, use the source labelled_text."
-_ROW_NUMBERS = re.compile(r"|unnamed: \d+|__index_level_\d+__")
-"""What R and pandas call the column of row numbers that they add."""
 
 
 def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
@@ -42,8 +40,8 @@ def read_tables(source: Tabular, fetched: Fetched, tables: list[Table]) -> Datas
     notes = [note for table in tables for note in table.notes()]
     inputs = _input_names(source, tables[: len(fetched.files)], others, notes)
 
-    scan = ColumnScan(tables, inputs + others)
-    inputs, numeric = _classify_inputs(source, [scan.columns[name] for name in inputs], notes)
+    scan = ColumnScan(tables, inputs + others, len(fetched.files))
+    inputs, numeric = _classify_inputs(source, scan, inputs, notes)
     cells = scan.convert(inputs + others, numeric | outputs.choose_task(scan, notes), source.decimal)
 
     x, output, client = np.split(cells.numbers, [len(inputs), len(inputs) + len(outputs.names)], axis=1)
@@ -65,6 +63,7 @@ def read_tables(source: Tabular, fetched: Fetched, tables: list[Table]) -> Datas
         names,
         encoding=partial(_fit, cells, inputs),
         notes=notes,
+        target_form=outputs.form,
     )
 
 
@@ -86,9 +85,9 @@ def _input_names(source: Tabular, tables: list[Table], others: list[str], notes:
         known = {normalize_name(name) for name in tables[0].names}
         # A column that only a later file has is asked of the first too, which then says that it lacks it.
         found = first + [name for table in tables[1:] for name in table.names if normalize_name(name) not in known]
-        inputs = [name for name in found if not _ROW_NUMBERS.fullmatch(normalize_name(name))]
-        if len(inputs) < len(found):
-            notes.append("A column without a name is left out.")
+        listed = {normalize_name(name) for name in source.categorical_columns}
+        inputs = [name for name in found if not is_index_name(name) or normalize_name(name) in listed]
+        notes += _index_notes([name for name in found if name not in inputs])
     indices = [tables[0].index(name) for name in inputs + others]
     for at, index in enumerate(indices):
         if index in indices[:at]:
@@ -102,28 +101,47 @@ def _input_names(source: Tabular, tables: list[Table], others: list[str], notes:
     return list(inputs)
 
 
-def _classify_inputs(source: Tabular, columns: list[ColumnStats], notes: list[str]) -> tuple[list[str], set[str]]:
-    """The inputs to use, and which of them are numbers."""
+def _index_notes(names: list[str]) -> list[str]:
+    shown = first_few(name or "a column without a name" for name in dict.fromkeys(names))
+    return [f"Left out, as an index of the rows: {shown}. List input_columns to choose."] if names else []
+
+
+def _classify_inputs(
+    source: Tabular, scan: ColumnScan, names: list[str], notes: list[str]
+) -> tuple[list[str], set[str]]:
+    """The inputs to use, and which of them are numbers. Only the training rows decide that."""
     categorical = {normalize_name(name) for name in source.categorical_columns}
-    inputs, numeric, left_out = [], set(), []
-    for column in columns:
-        listed = normalize_name(column.name) in categorical
+    inputs: list[str] = []
+    numeric: set[str] = set()
+    indices: list[str] = []
+    left_out: list[str] = []
+    for name in names:
+        column = scan.in_training[name]
+        listed = normalize_name(name) in categorical
         chosen = listed or source.input_columns
-        if not chosen and _is_free_text(column):
-            left_out.append(column.name)
+        if not chosen and is_index(column):
+            indices.append(name)
             continue
-        inputs.append(column.name)
+        if not chosen and _is_free_text(column):
+            left_out.append(name)
+            continue
+        inputs.append(name)
         if not listed and column.holds_numbers(_NOT_AN_INPUT):
-            numeric.add(column.name)
+            scan.columns[name].holds_numbers(_NOT_AN_INPUT)  # which refuses a word among the test rows' numbers
+            numeric.add(name)
         elif len(column.distinct) > limits.CATEGORIES:
             raise InputError(
-                f"'{column.name}' has more than the limit of {limits.CATEGORIES:,} categories. "
+                f"'{name}' has more than the limit of {limits.CATEGORIES:,} categories. "
                 f"Leave it out of data.source.input_columns. {_NO_TEXT if _is_free_text(column) else ''}".strip()
             )
         elif not listed:
-            _refuse_lookalikes(column)
+            _refuse_lookalikes(scan.columns[name])
             if _is_free_text(column):
-                notes.append(f"'{column.name}' looks like free text, but each value is one category. {_NO_TEXT}")
+                notes.append(f"'{name}' looks like free text, but each value is one category. {_NO_TEXT}")
+    others = [name for name in (*inputs, *left_out) if name not in numeric and normalize_name(name) not in categorical]
+    if not source.input_columns and len(others) == len(inputs) + len(left_out):
+        texts = columns_of_text(scan.tables[0], others)
+        refuse_unused_text(source.path, texts[:1], texts[1:], "input_columns")
     if not inputs and left_out:
         raise InputError(
             f"{source.path} has only names or free text to predict from: {first_few(left_out)}. {_NO_TEXT}"
@@ -132,6 +150,7 @@ def _classify_inputs(source: Tabular, columns: list[ColumnStats], notes: list[st
         raise InputError(f"{source.path} has no column to predict from. Check data.source.input_columns.")
     if left_out:
         notes.append(f"Left out, as names or free text: {first_few(left_out, 20)}. List input_columns to choose.")
+    notes += _index_notes(indices)
     if not source.input_columns:
         notes.append(f"The inputs are {first_few(inputs, 20)}.")
     if categories := [name for name in inputs if name not in numeric and normalize_name(name) not in categorical]:

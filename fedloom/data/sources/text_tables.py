@@ -15,7 +15,12 @@ from fedloom.data.ragged import ragged
 from fedloom.data.sources.huggingface import as_tables
 from fedloom.data.tabular import targets
 from fedloom.data.tabular.columns import ColumnScan, ParsedRows
+from fedloom.data.tabular.delimited import normalize_name
+from fedloom.data.tabular.inputs import columns_of_text
 from fedloom.data.tabular.tables import open_table
+
+_CONVERSATIONS = {"conversations", "conversation", "messages"}
+"""What ShareGPT and the chat APIs call a row's list of turns."""
 
 
 class TextTables:
@@ -32,6 +37,31 @@ class TextTables:
             fetched, self.tables = as_tables(choose_splits(source.on_hub, fetched.files, self.notes))
         self._source, self._fetched = source, fetched
         self.notes += [note for table in self.tables for note in table.notes()]
+        self._refuse_conversations()
+
+    def _refuse_conversations(self) -> None:
+        table = self.tables[0]
+        names = {normalize_name(name) for name in table.names}
+        wanted = {normalize_name(name) for name in self._columns}
+        if not wanted <= names - _CONVERSATIONS:
+            for name in sorted(names & _CONVERSATIONS):
+                if not columns_of_text(table, [name]):
+                    raise InputError(
+                        f"{table.file} holds conversations, in '{name}', and those cannot be read. Save a row for each "
+                        "of the assistant's turns: the turns before it as instruction, and its own as response."
+                    )
+
+    def has(self, name: str) -> bool:
+        return normalize_name(name) in map(normalize_name, self.tables[0].names)
+
+    def replace_column(self, old: str, new: str) -> None:
+        self._columns[self._columns.index(old)] = new
+
+    def unused_text(self) -> list[str]:
+        """The other columns that hold sentences."""
+        table = self.tables[0]
+        used = {normalize_name(name) for name in self._columns}
+        return columns_of_text(table, [name for name in table.names if normalize_name(name) not in used])
 
     def refuse_target_as_input(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         for name in outputs:
@@ -39,7 +69,7 @@ class TextTables:
                 raise InputError(f"data.source: '{name}' is both an input and the output_column. Give it one role.")
 
     def scan(self) -> ColumnScan:
-        return ColumnScan(self.tables, self._columns)
+        return ColumnScan(self.tables, self._columns, len(self._fetched.files))
 
     def convert(self, scan: ColumnScan, numeric: set[str]) -> ParsedRows:
         self._cells = scan.convert(self._columns, numeric, self._source.decimal)

@@ -1,5 +1,6 @@
 """Converting tables to arrays, in two passes: one to learn what each column holds, and one to convert it."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -84,7 +85,8 @@ class ParsedRows:
 class ColumnScan:
     """The first pass over some tables, which collects statistics of the named columns."""
 
-    def __init__(self, tables: Sequence[Table], names: Sequence[str]) -> None:
+    def __init__(self, tables: Sequence[Table], names: Sequence[str], trained: int | None = None) -> None:
+        """The first `trained` tables hold the training rows. By default all do."""
         self.tables = tables
         self.columns = {name: ColumnStats(name, np.zeros((len(tables), len(CellType)), np.int64)) for name in names}
         self.rows = np.zeros(len(tables), np.int64)
@@ -93,6 +95,9 @@ class ColumnScan:
                 self._add(number, block)
             if not self.rows[number]:
                 raise InputError(f"{table.file} has a header but no rows. Copy it again, or remove it.")
+            if number + 1 == (trained or len(tables)):
+                self.in_training = copy.deepcopy(self.columns)
+                """The statistics of the training tables alone, which decide how a column is read."""
 
     def _add(self, table: int, block: Block) -> None:
         self.rows[table] += len(block.lines)

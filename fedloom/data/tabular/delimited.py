@@ -73,6 +73,7 @@ def records_of(lines: Iterable[str], separator: str, first_line: int, file: File
 _SEPARATORS = (",", ";", "\t", "::", "|", " ")
 SAMPLE_LINES = 200
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
+_LIBSVM = re.compile(r"[-+\d.,eE]+(\s+(qid|\d+):[-+\d.eE]+)*")
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 
 
@@ -93,13 +94,25 @@ def find_header(file: File, needed: Sequence[str], names: list[str] | None) -> H
         lines = list(itertools.islice(lines_of(text, file), SAMPLE_LINES))
     if _JSON.match("".join(lines)):
         raise not_a_table(file)
+    if _is_libsvm(lines):
+        raise InputError(
+            f"{file} is in libsvm's format, not a table. Read it in a python source, as "
+            "fedloom.Data(sklearn.datasets.load_svmlight_file(path)) does."
+        )
     return header_among(file, {separator: _split_sample(lines, separator) for separator in _SEPARATORS}, needed, names)
+
+
+def _is_libsvm(lines: list[str]) -> bool:
+    rows = [line.partition("#")[0].strip() for line in lines]
+    rows = [row for row in rows if row]
+    # One pair in each line may be a time of day.
+    return all(map(_LIBSVM.fullmatch, rows)) and any(len(row.split()) > 2 for row in rows)
 
 
 def not_a_table(file: File) -> InputError:
     return InputError(
-        f"{file} is JSON, but not JSON Lines. Save it with one row's object on each line or, if it is in LEAF's "
-        "format, use a leaf source."
+        f"{file} is JSON, but not JSON Lines or a list of records. Save an object for each row or, if it is in "
+        "LEAF's format, use a leaf source."
     )
 
 

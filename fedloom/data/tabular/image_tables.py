@@ -28,7 +28,7 @@ def read_labelled(source: Image, fetched: Fetched, pixels: Callable[[list[File]]
     if len({tables[0].index(name) for name in columns}) < len(columns):
         raise InputError(f"data.source: a column is named twice among {', '.join(columns)}. Give each one role.")
     notes = [note for table in tables for note in table.notes()]
-    scan = ColumnScan(tables, columns)
+    scan = ColumnScan(tables, columns, trained=1)
     cells = scan.convert(columns, outputs.choose_task(scan, notes), source.decimal)
     end = cells.ends[0]  # of the training rows
     labels, y = outputs.read(cells, cells.numbers[:, 1 : 1 + len(outputs.names)], end, notes)
@@ -55,7 +55,7 @@ def read_labelled(source: Image, fetched: Fetched, pixels: Callable[[list[File]]
         return Rows(pixels(list(rows)[which]), y[which], None if users is None else users[which])
 
     test = part(slice(end, None)) if len(tables) > 1 else None
-    return Dataset(part(slice(end)), test, outputs.task, labels, names, notes=notes)
+    return Dataset(part(slice(end)), test, outputs.task, labels, names, notes=notes, target_form=outputs.form)
 
 
 def _finder(files: Sequence[File]) -> Callable[[str], list[File]]:

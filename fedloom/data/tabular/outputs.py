@@ -13,9 +13,11 @@ from fedloom.data.tabular import targets
 from fedloom.data.tabular.cells import category_order, is_missing, normalize_category
 from fedloom.data.tabular.columns import ColumnScan, ParsedRows
 from fedloom.data.tabular.tables import LIST_SEPARATOR, Table
+from fedloom.data.target_form import SIGN_LABELS, SIGNS, TargetForm
 
 _MAX_CLASSES = 20
 _FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
+_SIGNS = {"-1": 0, "1": 1}
 
 
 class Outputs:
@@ -27,24 +29,28 @@ class Outputs:
         self._separator = source.label_separator
         self._given = "classification" if self._classes else source.task or ("multi_label" if self._separator else None)
         self.task: TaskType = self._given or "classification"
+        self.form = TargetForm()
+        """How the file gives the targets. `read` sets it."""
+        self._flags = _FLAGS
 
     def allow_lists(self, table: Table) -> Table:
         return replace(table, list_column=self.names[0]) if self.task == "multi_label" else table
 
     def choose_task(self, scan: ColumnScan, notes: list[str]) -> set[str]:
-        """Decide the task, and return the columns that are to be read as numbers."""
-        columns = [scan.columns[name] for name in self.names]
-        if len(columns) > 1 and not self._given:
-            are_flags = all(_flag(text) >= 0 or is_missing(text) for column in columns for text in column.distinct)
-            self.task = "multi_label" if are_flags else "regression"
-        elif len(columns) == 1 and not self._given and targets.is_regression(columns[0], None, _MAX_CLASSES):
+        """Decide the task by the training rows, and return the columns that are to be read as numbers."""
+        columns = [scan.in_training[name] for name in self.names]
+        if len(columns) > 1:
+            values = {_spelling(text) for column in columns for text in column.distinct} - {""}
+            self._flags = _SIGNS if values == _SIGNS.keys() else _FLAGS
+            self.task = self._given or ("multi_label" if values <= self._flags.keys() else "regression")
+        elif not self._given and targets.is_regression(columns[0], None, _MAX_CLASSES):
             self.task = "regression"
         if self.task != "regression":
             return set()
-        for column in columns:
-            targets.is_regression(column, "regression", _MAX_CLASSES)  # which refuses words
+        for name in self.names:
+            targets.is_regression(scan.columns[name], "regression", _MAX_CLASSES)  # which refuses words
             if not self._given:
-                notes.append(f"'{column.name}' is taken as a quantity. For classes, set data.source.task.")
+                notes.append(f"'{name}' is taken as a quantity. For classes, set data.source.task.")
         return {*self.names}
 
     def read(self, cells: ParsedRows, columns: Array, trained: int, notes: list[str]) -> tuple[list[str], Array]:
@@ -53,26 +59,36 @@ class Outputs:
         if self.task == "regression":
             return [], np.hstack([targets.regression_targets(cells, *column) for column in named])
         if len(named) > 1:
-            return self.names, self._of_flags(cells, np.column_stack([_flags(cells, *each) for each in named]), notes)
+            flags = np.column_stack([_flags(cells, *each, self._flags) for each in named])
+            return self.names, self._of_flags(cells, flags, trained, notes)
         if self.task == "multi_label":
-            return _listed_labels(cells, *named[0], self._separator)
+            labels, y = _listed_labels(cells, *named[0], self._separator)
+            for row, label in np.argwhere(y[trained:] & ~y[:trained].any(0))[:1]:
+                raise InputError(
+                    f"{cells.locate(trained + row)}: the label {labels[label]!r} is only in the test rows. "
+                    "Spell it as a training row does, or remove it."
+                )
+            return labels, y
         labels, y = targets.class_targets(cells, *named[0], self._classes)
         for row in trained + np.flatnonzero(~np.isin(y[trained:], y[:trained]))[:1]:
             raise InputError(
                 f"{cells.locate(row)}: the label {labels[y[row]]!r} is only in the test rows. "
                 f"Training has {first_few(repr(labels[label]) for label in np.unique(y[:trained]))}. "
-                "Spell them alike, or merge them with data.source.classes."
+                "Spell them alike, merge them with data.source.classes or, for a quantity, set data.source.task."
             )
+        if labels == SIGN_LABELS and not self._classes:
+            self.form = SIGNS
         return labels, y
 
-    def _of_flags(self, cells: ParsedRows, flags: Array, notes: list[str]) -> Array:
+    def _of_flags(self, cells: ParsedRows, flags: Array, trained: int, notes: list[str]) -> Array:
         not_one_hot = np.flatnonzero(flags.sum(1) != 1)
-        if not self._given and not len(not_one_hot):
+        if not self._given and not (not_one_hot < trained).any():
             self.task = "classification"
             notes.append(
                 "The outputs are one-hot, and are taken as one class a row. data.source.task can say multi_label."
             )
         if self.task == "multi_label":
+            self.form = SIGNS if self._flags is _SIGNS else TargetForm()
             return flags
         for row in not_one_hot[:1]:
             raise InputError(
@@ -82,16 +98,17 @@ class Outputs:
         return np.asarray(flags.argmax(1))
 
 
-def _flag(text: str) -> int:
-    return _FLAGS.get(normalize_category(text).lower(), -1)
+def _spelling(text: str) -> str:
+    return targets.plain_number(text).lower()
 
 
-def _flags(cells: ParsedRows, codes: Array, name: str) -> Array:
+def _flags(cells: ParsedRows, codes: Array, name: str, meanings: dict[str, int]) -> Array:
     texts, codes = cells.texts[name], codes.astype(np.int64)
-    flags: Array = np.array([_flag(text) for text in texts], np.int8)[codes]
+    flags: Array = np.array([meanings.get(_spelling(text), -1) for text in texts], np.int8)[codes]
     for row in np.flatnonzero(flags < 0)[:1]:
         raise InputError(
-            f"{cells.locate(row)}: '{name}' is {texts[codes[row]]!r}. Write 1 if that label applies, else 0."
+            f"{cells.locate(row)}: '{name}' is {texts[codes[row]]!r}. Write 1 if that label applies, "
+            f"else {-1 if meanings is _SIGNS else 0}."
         )
     return flags
 

@@ -16,10 +16,10 @@ from fedloom.core.errors import InputError, plural, suggestion
 from fedloom.core.numeric import Array
 from fedloom.data.io import limits
 from fedloom.data.io.files import File, damaged, is_readme, with_suffix
-from fedloom.data.tabular import json_lines, workbooks
+from fedloom.data.tabular import json_records, workbooks
 from fedloom.data.tabular.delimited import Header, Record, find_header, lines_of, normalize_name, records_of
 
-EXPECTED = "files that end in .csv, .tsv, .data, .dat, .parquet, .jsonl or .xlsx"
+EXPECTED = "files that end in .csv, .tsv, .data, .dat, .parquet, .jsonl, .json or .xlsx"
 LIST_SEPARATOR = "\x1f"
 """What lies between the items of a list, once it is a cell's text."""
 
@@ -32,7 +32,8 @@ _TOTALS = {
 def choose(names: list[str]) -> list[str]:
     names = [name for name in names if not is_readme(name)]
     tables = with_suffix(names, ".csv", ".tsv", ".tab", ".data", ".dat", ".parquet", ".pq")
-    return tables or with_suffix(names, ".txt") or with_suffix(names, *json_lines.SUFFIXES, *workbooks.SUFFIXES)
+    others = with_suffix(names, *json_records.SUFFIXES, *workbooks.SUFFIXES)
+    return tables or with_suffix(names, ".txt") or others or with_suffix(names, ".json")
 
 
 def index_of(name: str, header: list[str], table: str) -> int:
@@ -167,13 +168,13 @@ class Sheet(DelimitedTable):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonLinesTable(Table):
-    """A JSON Lines file, whose keys are its columns."""
+class JsonTable(Table):
+    """A file of JSON objects, whose keys are its columns."""
 
     def _blocks(self, indices: list[int], rows: int) -> Iterator[Block]:
         records = (
             (line, [self._text(row.get(self.names[index]), line, index) for index in indices])
-            for line, row in json_lines.objects_of(self.file)
+            for line, row in json_records.objects_of(self.file)
         )
         return _in_blocks(records, range(len(indices)), rows)
 
@@ -218,8 +219,8 @@ def open_table(file: File, needed: Sequence[str], names: list[str] | None = None
     """Open a file as a table. `needed` are names that its header should have, and `names` stand in for a header."""
     if file.is_parquet():
         return ArrowTable(file=file, names=open_parquet(file).schema_arrow.names, batches=partial(_batches, file))
-    if json_lines.is_json_lines(file):
-        return JsonLinesTable(file=file, names=json_lines.keys_of(file), place="line")
+    if json_records.is_json(file):
+        return JsonTable(file=file, names=json_records.keys_of(file), place=json_records.place_in(file))
     if workbooks.is_workbook(file):
         title, header = workbooks.find_sheet(file, needed, names, sheet)
         return Sheet(file=file, names=header.names, place=f"sheet '{title}', row", header=header, title=title)

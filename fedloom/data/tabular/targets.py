@@ -20,8 +20,13 @@ def is_regression(output: ColumnStats, task: str | None, max_classes: int) -> bo
                 "Fix data.source.task or output_column."
             )
         return False
-    values = {normalize_category(value) for value in output.distinct_of(*NUMBERS)}
+    values = {plain_number(value) for value in output.distinct_of(*NUMBERS)}
     return task == "regression" or len(values) > max_classes or any("." in value for value in values)
+
+
+def plain_number(text: str) -> str:
+    """One spelling for a label that is a number: 1 for +1 and 1.0 too."""
+    return normalize_category(text.removeprefix("+").replace("−", "-"))
 
 
 def regression_targets(cells: ParsedRows, values: Array, name: str) -> Array:
@@ -41,7 +46,7 @@ def class_targets(
     else:
         kinds = cell_types(pa.array(texts))
         if np.isin(kinds, NUMBERS).any() and kinds.max() < CellType.ALMOST_NUMBER:
-            found = [value if kind in NUMBERS else "" for value, kind in zip(found, kinds, strict=True)]
+            found = [plain_number(text) if kind in NUMBERS else "" for text, kind in zip(texts, kinds, strict=True)]
         labels = sorted({*found} - {""}, key=category_order)
         numbers = {label: number for number, label in enumerate(labels)}
     refuse_missing(cells, np.array([not value for value in found])[codes], name)

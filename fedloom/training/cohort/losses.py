@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -37,7 +38,8 @@ def loss_for(setup: TrainingSetup, graph: Graph, rows: int) -> Callable[[BatchBl
     is_default = setup.own_loss is None and graph.structure.is_leaf()
     if is_default and (task == "regression" or (task == "classification" and len(output_shapes[0]) == 1)):
         _check_all_train(setup, graph, graph.outputs)
-        return lambda block, scale: WrittenOutLoss(block, scale, None if task == "regression" else output_shapes[0][0])
+        classes = None if task == "regression" else output_shapes[0][0]
+        return lambda block, scale: WrittenOutLoss(replace(block, y=setup.target_view.plain(block.y)), scale, classes)
 
     def of_client(outputs: Sequence[Tensor], targets: Tensor) -> Tensor:
         return setup.loss(tree_unflatten(outputs, graph.structure), targets).reshape(())
