@@ -33,6 +33,7 @@ from fedloom.training.isolation import is_available, isolated
 from fedloom.training.layout import WeightLayout
 from fedloom.training.local_task import LocalTask
 from fedloom.training.methods import MethodRunner
+from fedloom.training.missing_values import check_missing_values
 from fedloom.training.model_options import Model
 from fedloom.training.options import TrainOptions
 from fedloom.training.packing import FrozenFile, pack_model, stored_parameters, unpack_model
@@ -168,6 +169,7 @@ class WorkerContext:
         """A run that was stored is not held to what only a new one is refused for, so that it still opens."""
         if is_new:
             check_new_model(setup, self.shards.train, trains_rows_alone=self.options.privacy.type == "example")
+            check_missing_values(setup, self.shards)
         else:
             check_model(setup, self.shards.train)
 
