@@ -18,7 +18,9 @@ from prefect.exceptions import Abort, Pause
 from prefect.states import Cancelled
 from prefect.transactions import transaction
 
-from fedloom.core.errors import InputError, RunError
+from fedloom.core.environment import home
+from fedloom.core.errors import DiskFull, InputError, RunError, blaming_full_disk
+from fedloom.core.retry import giving_up_when
 from fedloom.core.user_errors import explain_user_error
 from fedloom.data.preparation import prepare
 from fedloom.engine.tables import Row
@@ -87,9 +89,13 @@ def run_cells(jobs: list[CellRun], runtime: Runtime, on_end: Callable[[int], Non
             return None
         try:
             callback = (runtime.callback.trial if job.until else runtime.callback.cell)(job.cell.name)
-            _run_cell(job, dataclasses.replace(runtime, callback=callback, stop=stop))
+            with giving_up_when(stop), blaming_full_disk(home()):
+                _run_cell(job, dataclasses.replace(runtime, callback=callback, stop=stop))
         except Diverged:
             return None
+        except DiskFull:
+            stop.set()  # Every other cell would fail in the same way.
+            raise
         except Exception as error:
             reason = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
             if not stop.is_set():

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from prefect import flow, get_run_logger
 from prefect.runtime import deployment, flow_run
@@ -31,6 +31,7 @@ from fedloom.runtime.tracked_run import TrackedRun
 from fedloom.storage.lease import LeaseLost
 from fedloom.storage.records import RunRecord, run_folder, run_lease
 from fedloom.storage.store import Store
+from fedloom.sweeps.cells import FOR_PEOPLE
 from fedloom.tasks import rounds
 from fedloom.tasks.data import download, shard
 
@@ -44,7 +45,6 @@ _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 3.0, 30.0
 _MOST_SAVING = 0.05
 """The largest share of a run's time that checkpoints may take."""
 _MOST_LOSSES_WITHOUT_PROGRESS = 5
-_SHOWN = ("test_accuracy", "test_rmse", "test_loss", "epsilon")
 
 
 class Diverged(RunError):
@@ -60,6 +60,7 @@ def run_name() -> str:
 def experiment(
     options: Annotated[Experiment, Form()] = Experiment(),  # noqa: B008
     resume: SkipJsonSchema[str | None] = None,
+    edited_code: SkipJsonSchema[bool] = False,
 ) -> Summary:
     """Run one federated-learning experiment, and track it in MLflow."""
     if deployment.id:
@@ -68,7 +69,7 @@ def experiment(
     with current_runtime() as runtime:
         if deployment.id:
             return run_experiment(options, runtime, _earlier_attempt(options, runtime), flow_run.name)
-        return run_experiment(options, runtime, resume)
+        return run_experiment(options, runtime, resume, edited_code=edited_code)
 
 
 def can_resume(store: Store, run_id: str, options: Experiment) -> bool:
@@ -77,8 +78,9 @@ def can_resume(store: Store, run_id: str, options: Experiment) -> bool:
         return False
     stored = load_stored(RunRecord.read(store, run_id).options)
     # A run stores a pretrained model's revision as the commit that it stood for.
-    pinned: Any = {"model": {"revision"}}
-    return stored.model_dump(exclude=pinned) == options.model_dump(exclude=pinned)
+    ignored = ("model.revision", *FOR_PEOPLE)
+    then = {name: value for name, value in stored.params().items() if name not in ignored}
+    return then == {name: value for name, value in options.params().items() if name not in ignored}
 
 
 def _earlier_attempt(options: Experiment, runtime: Runtime) -> str | None:
@@ -100,13 +102,14 @@ def run_experiment(
     tags: Mapping[str, str] = {},
     until: Callable[[Row], bool] | None = None,
     subflow: Subflow | None = None,
+    edited_code: bool = False,
 ) -> Summary:
     """Run an experiment to its end, or continue the run `resume`. Call it inside a flow, from any thread.
 
     With `until`, it pauses with a checkpoint at the first evaluation for which `until(row)` is true.
     A sweep's cell, which has no flow run of its own yet, gives `subflow`.
     """
-    open_run = partial(resume_run, resume) if resume else partial(start_run, name)
+    open_run = partial(resume_run, resume, edited_code) if resume else partial(start_run, name)
     with open_run(options, lambda: shard(options, download(options, runtime), runtime), runtime, tags) as tracked:
         tracker, tracked.until = tracked.tracker, until
         try:
@@ -115,7 +118,8 @@ def run_experiment(
             summary = _run_cell(tracked, subflow) if subflow else _run_in_this_flow(tracked)
             tracker.end(summary.status, summary.reason)
             if summary.status != "paused":
-                dataclasses.replace(RunRecord.read(runtime.store, summary.run_id), ended=True).write(runtime.store)
+                record = RunRecord.read(runtime.store, summary.run_id)
+                dataclasses.replace(record, ended=True, has_personal_models=False).write(runtime.store)
         except BaseException as error:
             # Ctrl-C, SIGTERM and a cancellation in Prefect's UI are the other BaseExceptions.
             has_failed = isinstance(error, Exception | SystemExit) and not runtime.stop.is_set()
@@ -219,5 +223,6 @@ def _log_start(tracked: TrackedRun) -> None:
 
 def _status_line(tracked: TrackedRun) -> str:
     state = tracked.run.state
-    scores = [f"{name.replace('_', ' ')} {tracked.latest[name]:.4g}" for name in _SHOWN if name in tracked.latest]
+    shown = dict.fromkeys([tracked.run.main_metric.column(tracked.latest), "test_loss", "epsilon"])
+    scores = [f"{name.replace('_', ' ')} {tracked.latest[name]:.4g}" for name in shown if name in tracked.latest]
     return ", ".join([f"Round {state.round:,}", f"{state.time_us / 1e6:,.1f} s simulated", *scores])

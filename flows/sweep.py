@@ -29,6 +29,7 @@ from fedloom.runtime.mlflow import pages
 from fedloom.runtime.mlflow.sweeps import TrackedSweep, status_of
 from fedloom.runtime.prefect.run_page import ProgressBar, link_to_mlflow
 from fedloom.runtime.prefect.states import was_scheduled
+from fedloom.runtime.reuse import Reuse
 from fedloom.runtime.runtime import Runtime, current_runtime
 from fedloom.storage.lease import Lease, LeaseHeld
 from fedloom.sweeps.cells import Cell, cells_of
@@ -106,7 +107,8 @@ def _run_sweep(options: Comparison, fresh_seeds: int) -> Outcome:
         record = tracked.record()
         record.add_seeds(plan.seeds, str(flow_run.id), fresh_seeds)
         searches = _tune(plan, record, tracked, runtime) if plan.tunes else []
-        identities, jobs = _prepare(plan, searches, record, tracked, runtime)
+        reuse = Reuse(tracked)
+        identities, jobs = _prepare(plan, searches, record, tracked, reuse, runtime)
 
         runtime.callback.planned(len(identities), len(jobs))
         get_run_logger().info("Of %d cells, %d have yet to run.", len(identities), len(jobs))
@@ -119,6 +121,7 @@ def _run_sweep(options: Comparison, fresh_seeds: int) -> Outcome:
         show(len(jobs))
         failed = [trial.cell.name for search in searches for trial in search.trials if trial.status == "failed"]
         failed += run_and_record(jobs, tracked, runtime, show)
+        failed += [name for name in reuse.outdated_meanwhile() if name not in failed]
         runs = tracked.runs()
         summaries = [tracked.summary(runs[identity]) for identity in identities if identity in runs]
         outcome = Outcome(summaries, failed, *publish(tracked, runtime), tracked.comparison_page())
@@ -140,7 +143,7 @@ def _tune(plan: Plan, record: SweepRecord, tracked: TrackedSweep, runtime: Runti
 
 
 def _prepare(
-    plan: Plan, searches: list[Search], record: SweepRecord, tracked: TrackedSweep, runtime: Runtime
+    plan: Plan, searches: list[Search], record: SweepRecord, tracked: TrackedSweep, reuse: Reuse, runtime: Runtime
 ) -> tuple[list[str], list[CellRun]]:
     """The identities of the cells, and a job for each that has not ended. Equal settings share their runs."""
     seeds = record.seeds(plan.seeds)
@@ -149,9 +152,9 @@ def _prepare(
         on_trials_split(cell) if test_rows[cell.setting.name] == "pinned" else cell
         for cell in cells_of(with_winners(plan.settings, searches), seeds)
     ]
+    identities = check(cells, plan, reuse, runtime)
     runs = tracked.runs()
     ended = {identity for identity, run in runs.items() if status_of(run) in ENDED}
-    identities = check(cells, plan, ended, runtime)
     record.set_rows(plan, cells, identities, {search.setting.name: search.result() for search in searches}, test_rows)
     tracked.save_record(record)
     link_to_mlflow(tracked.uri, tracked.experiment_id, pages.view_path(record.view), "Compare the runs")

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from mlflow.entities import Run as MlflowRun
 from prefect import get_run_logger
 
-from fedloom.core.errors import plural
+from fedloom.core.errors import RunError, plural
 from fedloom.flows.cells import CellRun, job_for, run_and_record
 from fedloom.report.comparison import ENDED
 from fedloom.runtime.mlflow import pages
 from fedloom.runtime.mlflow.sweeps import SETTING, SWEEP, TRIAL, TrackedSweep, status_of
 from fedloom.runtime.prefect.run_page import ProgressBar, link_to_mlflow
+from fedloom.runtime.reuse import Reuse
 from fedloom.runtime.runtime import Runtime
 from fedloom.storage.records import RunRecord, run_folder
 from fedloom.sweeps.cells import identity
@@ -39,17 +40,28 @@ class Tuner:
             for setting in plan.settings
             if setting.ranges
         ]
+        self._reuse = Reuse(self._tracked)
         self._identities: dict[str, str] = {}
         self._bar = ProgressBar()
 
     def run(self, on_wait: Callable[[], None]) -> None:
         """Take every search to its end. `on_wait` is called whenever trials are about to run."""
         while due := [(search, trial) for search in self.searches for trial in search.due()]:
+            for _, trial in due:
+                self._settle(trial)
             runs = self._tracked.runs()
             if waiting := [(search, trial) for search, trial in due if not self._read(search, trial, runs)]:
                 on_wait()
                 self._run(waiting, runs)
         self._close_paused_runs()
+        if self._reuse.outdated_meanwhile():
+            raise RunError("A file that your code reads changed during the tuning. Run the sweep again.")
+
+    def _settle(self, trial: Trial) -> None:
+        """Before a trial first runs, set aside its earlier runs that are out of date."""
+        if not trial.scores:
+            options = trial.cell.experiment
+            self._reuse.settle(trial.cell.name, self._identity(trial), options, self._shards_of(options))
 
     def _read(self, search: Search, trial: Trial, runs: dict[str, MlflowRun]) -> bool:
         """Score a trial at its rung, if its run has come so far."""

@@ -6,7 +6,9 @@ import time
 from pathlib import Path
 
 from fedloom.engine.run import Phase
+from fedloom.runtime import personal_models
 from fedloom.runtime.artifacts import write_artifacts
+from fedloom.runtime.personal_models import write_personal_models
 from fedloom.runtime.prefect.client import uncached_task
 from fedloom.runtime.prefect.run_page import show_picture
 from fedloom.runtime.tracked_run import TrackedRun
@@ -48,6 +50,7 @@ def checkpoint(tracked: TrackedRun) -> float:
     start = time.monotonic()
     with tracked.stopwatch.timing("checkpoint"):
         tracked.lease.check()
+        tracked.note_reads()
         tracked.checkpoints.save(tracked.run)
     seconds = time.monotonic() - start
     log.info("Checkpoint at round %d, in %.2f s.", tracked.run.state.round, seconds)
@@ -56,12 +59,20 @@ def checkpoint(tracked: TrackedRun) -> float:
 
 @uncached_task()
 def report(tracked: TrackedRun) -> str:
-    """Attach the weights, the tables and the pictures in MLflow, and return the weights' hash."""
+    """Attach the weights, the personal models, the tables and the pictures in MLflow, and return the weights' hash."""
+    run = tracked.run
     tracked.runtime.callback.stage("Saving the results")
-    with tempfile.TemporaryDirectory() as folder:
-        weights_sha256 = write_artifacts(tracked.run, tracked.checkpoints, tracked.runtime.executor, Path(folder))
-        tracked.tracker.attach(Path(folder))
-        if (curve := Path(folder, "learning_curve.png")).exists():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        weights_sha256 = write_artifacts(run, tracked.checkpoints, tracked.runtime.executor, folder)
+        clients = 0
+        if run.personal.exist:
+            weights = folder / "weights.safetensors"
+            models = run.personal.state_dicts()
+            clients = write_personal_models(models, weights, run.state.round, tracked.tracker.attach)
+        tracked.tracker.attach(folder)
+        curve = folder / "learning_curve.png"
+        if curve.exists():
             show_picture(curve.read_bytes(), "Learning curve")
-    tracked.tracker.tag({"weights.sha256": weights_sha256})
+    tracked.tracker.tag({"weights.sha256": weights_sha256, personal_models.TAG: str(clients)})
     return weights_sha256

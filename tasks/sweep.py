@@ -1,7 +1,7 @@
 """A sweep's tasks before and after its cells: checking them all against their data, and the report."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 from fedloom.core.errors import RunError
@@ -13,6 +13,7 @@ from fedloom.report.markup import markdown
 from fedloom.runtime.mlflow.sweeps import TrackedSweep
 from fedloom.runtime.prefect.client import uncached_task
 from fedloom.runtime.prefect.run_page import link_to_mlflow, show_markdown, show_picture
+from fedloom.runtime.reuse import Reuse
 from fedloom.runtime.runtime import Runtime
 from fedloom.sweeps.cells import Cell, identity
 from fedloom.sweeps.dry_run import cached_shards, check_report_metrics, dry_run, tuning_metrics
@@ -37,16 +38,20 @@ def check_searches(plan: Plan, shards_of: Callable[[Experiment], Shards], runtim
 
 
 @uncached_task("check cells")
-def check(cells: list[Cell], plan: Plan, ended: Collection[str], runtime: Runtime) -> list[str]:
+def check(cells: list[Cell], plan: Plan, reuse: Reuse, runtime: Runtime) -> list[str]:
     """Shard what the cells need, dry-run each that has yet to run, and return all their identities."""
     shards_of = sharding(runtime)
-    identities, errors, crashed = [], ErrorCollector(), False
+    identities = []
+    errors = ErrorCollector()
+    crashed = False
     for cell in cells:
-        options, digest = cell.experiment, ""
+        options = cell.experiment
+        known_as = None
         try:
             with errors.collect(cell.name):
-                digest = (shards := shards_of(options)).digest
-                if identity(options, digest) not in ended:
+                shards = shards_of(options)
+                known_as = identity(options, shards.digest)
+                if not reuse.settle(cell.name, known_as, options, shards):
                     runtime.callback.stage("Checking the cells")
                     dry_run(options, shards, plan.target)
         except RunError:
@@ -55,7 +60,7 @@ def check(cells: list[Cell], plan: Plan, ended: Collection[str], runtime: Runtim
             # A crash in a user's function is no bad option: its cell will fail, and the rest go on.
             log.debug("A cell crashed while it was checked: %r", error)
             crashed = True
-        identities.append(identity(options, digest))
+        identities.append(known_as or identity(options, ""))
     errors.raise_if_any()
     if not crashed:
         check_report_metrics(plan, shards_of)

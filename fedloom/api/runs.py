@@ -21,6 +21,7 @@ def run(
     options: Given | None = None,
     *,
     resume: str | None = None,
+    edited_code: bool = False,
     workers: int | None = None,
     device: str | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -29,20 +30,26 @@ def run(
     """Run an experiment as `fedloom run` does: as a Prefect flow on Dask, tracked in MLflow.
 
     `options` are a mapping, a path or an Experiment. With `resume`, a run's id or the start of it, that run continues
-    from its checkpoint; the options may then be left out, or may change `stop`. The rest are the command's flags.
+    from its checkpoint; the options may then be left out, or may change `stop`. It goes on with its own copy of your
+    code, unless you ask for the `edited_code`. The rest are the command's flags.
     """
-    resources, display = Resources.of(workers, device, store), Display(quiet=not progress)
+    resources = Resources.of(workers, device, store)
+    display = Display(quiet=not progress)
     if resume is not None:
         record = find_run(resources.store, resume)
-        experiment, resume = options_to_resume(record, {} if options is None else as_mapping(options)), record.run_id
+        experiment = options_to_resume(record, {} if options is None else as_mapping(options), edited_code)
+        resume = record.run_id
     elif options is None:
         raise InputError("Give the options of a new run, or resume=run_id.")
+    elif edited_code:
+        raise InputError("edited_code is for a resumed run. A new one takes your code as it is now.")
     else:
-        preflight(experiment := load_experiment(options))
+        experiment = load_experiment(options)
+        preflight(experiment)
     # Keep the Python objects among the options, so that this process can load the run's model. Its data is stored.
     live.keep(experiment.references(with_data=False))
     try:
-        summary = launch(experiment, resume, resources, display)
+        summary = launch(experiment, resume, resources, display, edited_code)
     except BaseException as error:
         if stopped := display.summary:
             error.add_note(f"To continue from the last checkpoint: fedloom.run(options, resume='{stopped.run_id}')")
@@ -52,32 +59,41 @@ def run(
     return load_result(summary.run_id, store=resources.store.url)
 
 
-def launch(options: Experiment, resume: str | None, resources: Resources, display: Display) -> Summary:
+def launch(
+    options: Experiment, resume: str | None, resources: Resources, display: Display, edited_code: bool = False
+) -> Summary:
     """Take a run to its end. One that diverges has ended too."""
     try:
         with ready_for_flows(resources, display):
             from fedloom.flows.experiment import experiment
 
-            return experiment(options, resume)
+            return experiment(options, resume, edited_code)
     except RunError:
         if not display.summary or display.summary.status != "diverged":
             raise
         return display.summary
 
 
-def options_to_resume(record: RunRecord, given: Mapping[str, Any]) -> Experiment:
+def options_to_resume(record: RunRecord, given: Mapping[str, Any], edited_code: bool = False) -> Experiment:
     """A stored run's options with those given now, which may change `stop`, and must supply its live objects."""
     options = load_stored(record.options, given)
-    before, after = load_stored(record.options).params(), options.params()
+    before = load_stored(record.options).params()
+    after = options.params()
     for name in before | after:
+        then = before.get(name, "not set")
+        now = after.get(name, "not set")
         # A pretrained model's revision is stored as its commit, which a resume keeps.
-        if before.get(name) != after.get(name) and not name.startswith(("stop.", "model.revision")):
-            was_object = live.REFERENCE.search(before.get(name, ""))
-            change = "is another object, or has been edited" if was_object else f"was {before.get(name, 'not set')}"
-            raise InputError(
-                f"{name.removesuffix('.factory')} {change}, and a resumed run can change only stop. "
-                "Give it as it was, or start a new run."
-            )
+        if then == now or name.startswith(("stop.", "model.revision")):
+            continue
+        is_edit = live.REFERENCE.sub(r"\2", then) == live.REFERENCE.sub(r"\2", now)
+        if is_edit and edited_code and not name.startswith("data."):
+            continue
+        change = "is another object, or has been edited" if live.REFERENCE.search(then) else f"was {then}"
+        way_out = "pass edited_code=True" if is_edit and not name.startswith("data.") else "start a new run"
+        raise InputError(
+            f"{name.removesuffix('.factory')} {change}, and a resumed run can change only stop. "
+            f"Give it as it was, or {way_out}."
+        )
     if missing := [live.label(each) for each in options.references() if live.is_live(each) and not live.among([each])]:
         raise InputError(
             f"Run {record.run_id} was given Python objects ({', '.join(missing)}), which are not stored. "

@@ -1,52 +1,63 @@
 """A finished run's model, from its artifacts in MLflow."""
 
+import contextlib
 import json
-import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from fedloom.core import live
-from fedloom.core.errors import InputError
+from fedloom.core import live, user_code
+from fedloom.core.errors import InputError, RunError
 from fedloom.data.preprocessing import preprocessor
 from fedloom.data.shards import Spec
-from fedloom.options.loading import load_experiment, read_options
+from fedloom.options.experiment import Experiment
+from fedloom.options.files import read_mapping
+from fedloom.options.loading import load_stored
+from fedloom.options.named_files import FOLDERS, folder_hash
+from fedloom.runtime import run_code
+from fedloom.runtime.mlflow.client import fetch_files
 from fedloom.runtime.mlflow.runs import FinishedRun
-from fedloom.runtime.stored_run import StoredPersonalModels
+from fedloom.runtime.run_code import RunCode
+from fedloom.runtime.stored_run import TO_LOAD_ANYWAY, PersonalWeights, StorePath, store_of
+from fedloom.storage.records import find_run
 from fedloom.training.architectures import build_module
 from fedloom.training.initial import first_mismatch
 from fedloom.training.isolation import isolated
 from fedloom.training.pretrained.outputs import add_text_methods
 from fedloom.training.pretrained.text import encoder_for
+from fedloom.training.targets import predict_in_own_units
 
 _FILES = "options.yaml", "model.json", "weights.safetensors"
 
 
 def load_model(
-    run_id: str, client: int | None = None, *, objects: Any = None, store: str | os.PathLike[str] | None = None
+    run_id: str, client: int | None = None, *, objects: Any = None, store: StorePath = None, edited_code: bool = False
 ) -> nn.Module:
     """Load a finished run's trained module, in evaluation mode. `run_id` may be just the start of the id.
 
     `module.preprocess(raw)` makes its input from a table, images or text, as the run did, and `module.labels`
-    names its classes. Under `model.type: python` this runs the factory that the run's options name.
+    names its classes. With `client`, it is that client's personal model.
 
-    With `client`, it is that client's personal model, from the run's last checkpoint; `store` says where that is, if
-    it has moved. If the run was given live objects by another process, give them again in `objects`: as the run's or
-    the sweep's options, as a list, or as the model alone.
+    Under `model.type: python` this runs the run's own copy of your code or, with `edited_code`, your code as it is now.
+    If the model was given as a live object by another process, give it again in `objects`: alone, in a list, or in the
+    run's or the sweep's options. `store` says where the store is, if it has moved and fedloom 0.1 or 0.2 made the run.
     """
     run = FinishedRun.find(run_id)
+    code = _kept_code(run)
+    given = live.references_in(objects)
     with run.files(*_FILES) as (options_file, model_file, weights_file):
-        options = load_experiment(live.supplied(read_options(options_file), given := live.references_in(objects)))
+        stored = live.supplied(read_mapping(options_file), given, code.outlines if code else {}, edited_code)
+        options = load_stored(stored)
         saved = json.loads(model_file.read_text())
-        spec = Spec(**saved["spec"] | {"input_shape": tuple(saved["spec"]["input_shape"])})
-        with isolated(torch.device("cpu")):
-            module: Any = build_module(options.model, spec, shares_base=False)
-        if client is None:
-            weights = safetensors.torch.load_file(weights_file)
-        else:
-            weights = StoredPersonalModels(run, given, store).state_dict(client)
+        spec = Spec.from_json(saved["spec"])
+        module: Any = _build(options, spec) if edited_code else _build_as_it_was(run, options, spec, code, given, store)
+        weights = safetensors.torch.load_file(weights_file)
+        if client is not None:
+            weights = PersonalWeights(run, given, store, edited_code).state_dict(client, weights)
         try:
             module.load_state_dict(weights)
         except RuntimeError as error:
@@ -56,5 +67,51 @@ def load_model(
     encode = preprocessor(saved["preprocessing"], spec, saved["divisor"])
     module.preprocess = lambda raw: torch.tensor(encode(raw))
     add_text_methods(module, encoder_for(options.data.source, options.model))
+    predict_in_own_units(module, spec, has_own_loss=options.train.loss is not None)
     module.labels = saved["labels"]
     return module.eval()  # type: ignore[no-any-return]
+
+
+def _build(options: Experiment, spec: Spec) -> nn.Module:
+    with isolated(torch.device("cpu")):
+        return build_module(options.model, spec, shares_base=False)
+
+
+def _build_as_it_was(
+    run: FinishedRun, options: Experiment, spec: Spec, code: RunCode | None, given: list[live.Live], store: StorePath
+) -> nn.Module:
+    """The module from the code and the files that the run had. Raises InputError if those are not to be had."""
+
+    def refuse_if(changed: list[str]) -> None:
+        if changed:
+            raise run_code.refusal(run.run_id, changed, TO_LOAD_ANYWAY)
+
+    references = [options.model.factory] if options.model.type == "python" else []
+    folders = {option: value for option, value in options.params().items() if option in FOLDERS}
+    if not live.among(references):
+        refuse_if([live.label(each) for each in references if live.namesakes(each, given)])
+    if not code:
+        refuse_if(_changed_without_copy(run, references, list(folders.values()), store))
+        return _build(options, spec)
+    kept = {folder: code.named[option] for option, folder in folders.items() if option in code.named}
+    refuse_if([folder for folder, digest in kept.items() if folder_hash(folder) != digest])
+    with user_code.pinned(code.modules):
+        module = _build(options, spec)
+        refuse_if([path for reference in references for path in code.other_reads(reference)])
+    return module
+
+
+def _kept_code(run: FinishedRun) -> RunCode | None:
+    with tempfile.TemporaryDirectory() as folder:
+        fetched = fetch_files(run.uri, run.run_id, [run_code.FILE], Path(folder))
+        return RunCode.parse(fetched[run_code.FILE].read_bytes()) if fetched else None
+
+
+def _changed_without_copy(run: FinishedRun, references: list[str], folders: list[str], store: StorePath) -> list[str]:
+    """What has changed since a run of format 1 or 2. Only its record tells, and it must open without that too."""
+    folders = [each for each in folders if Path(each).is_absolute()]
+    record = None
+    if references or folders:
+        with contextlib.suppress(InputError, RunError, OSError):
+            record = find_run(store_of(run, store), run.run_id)
+    return run_code.changed_since_format_2(record, references, folders) if record else []

@@ -16,6 +16,7 @@ from fedloom.cli.flags import RunFlags, Set, with_run_flags
 from fedloom.cli.terminal import print_fields, stoppable
 from fedloom.core.errors import InputError
 from fedloom.runtime.callbacks import Summary
+from fedloom.runtime.keys import link
 
 if TYPE_CHECKING:
     from fedloom.options.experiment import Experiment
@@ -43,6 +44,9 @@ def resume(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="stop.KEY=VALUE", help="Extend it, such as stop.rounds=200.")
     ] = None,
+    edited_code: Annotated[
+        bool, typer.Option("--edited-code", help="Go on with your code as it is now, and leave the run's sweep.")
+    ] = False,
 ) -> None:
     """Continue a run from its last checkpoint, by default the latest unfinished one."""
     from fedloom.api.runs import options_to_resume
@@ -54,17 +58,17 @@ def resume(
     if others := [key for key in overrides if key.partition(".")[0] != "stop"]:
         raise InputError(f"--set {others[0]}: a resumed run can change only stop. Start a new run instead.")
     record = find_run(kept_in, run_id) if run_id else latest_run(kept_in, or_ended=bool(overrides))
-    _launch(options_to_resume(record, overrides), record.run_id, flags)
+    _launch(options_to_resume(record, overrides), record.run_id, flags, edited_code)
 
 
-def _launch(options: "Experiment", resume: str | None, flags: RunFlags) -> None:
+def _launch(options: "Experiment", resume: str | None, flags: RunFlags, edited_code: bool = False) -> None:
     from fedloom.api.runs import launch
     from fedloom.storage.store import Store
 
     display, resources = Display(), flags.resources()
     try:
         with stoppable(lambda: "Stopped." if display.summary else "Stopped before the run began."):
-            summary = launch(options, resume, resources, display)
+            summary = launch(options, resume, resources, display, edited_code)
     finally:
         if display.summary:
             store = resources.store
@@ -86,20 +90,28 @@ def _print_result(summary: Summary, as_json: bool, store_url: str | None) -> Non
 
 
 def _print_summary(summary: Summary) -> None:
-    metrics, out = summary.metrics, Console(highlight=False, soft_wrap=True)
+    metrics = summary.metrics
+    main = summary.main_metric
+    out = Console(highlight=False, soft_wrap=True)
     colour = "green" if summary.status == "finished" else "red"
     out.print(Text.assemble((summary.status.capitalize(), f"bold {colour}"), f": {summary.reason}."))
     traffic = (filesize.decimal(int(metrics[name])) for name in ("bytes_up", "bytes_down"))
     real = f", {metrics['system/elapsed_s']:,.1f} s real" if "system/elapsed_s" in metrics else ""
+    # Only a terminal gets the server's key: other accounts may be able to read a job's log.
+    page = link(summary.url) if summary.url and out.is_terminal else summary.url
+    personal = scores(metrics, "personal_test", main)
+    on_validation = scores(metrics, "personal_validation", main)
+    if on_validation and not personal:
+        personal = f"{on_validation}, on validation rows"
     rows = {
-        "Test": scores(metrics, "test"),
-        "Personal": scores(metrics, "personal_test"),
-        "Validation": scores(metrics, "validation"),
+        "Personal": personal,
+        "Test": scores(metrics, "test", main),
+        "Validation": scores(metrics, "validation", main),
         "Privacy": f"ε = {metrics['epsilon']:.3f}" if "epsilon" in metrics else "",
         "Rounds": f"{summary.rounds:,} in {summary.sim_time_s:,.1f} s simulated{real}",
         "Skipped": f"{metrics['rounds_skipped']:,.0f} of those rounds" if metrics["rounds_skipped"] else "",
         "Traffic": "{} up, {} down".format(*traffic),
         "Weights": (summary.weights_sha256 or "")[:16],
-        "See it": summary.url or f"run `fedloom up`, and open run {summary.run_id} in MLflow",
+        "See it": page or f"run `fedloom up`, and open run {summary.run_id} in MLflow",
     }
     print_fields(rows, 12)

@@ -12,12 +12,11 @@ import datetime
 import functools
 import inspect
 import linecache
-import logging
 import os
 import re
 import textwrap
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from numbers import Number
 from types import CodeType
@@ -25,10 +24,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from fedloom.core import reads
 from fedloom.core.errors import InputError
 from fedloom.core.object_hash import ObjectHash
-
-log = logging.getLogger(__name__)
 
 REFERENCE = re.compile(r"live-([0-9a-f]{16}):(\w+)")
 _PLAIN = (str, bytes, Number, Enum, set, frozenset, range, os.PathLike, datetime.date, BaseModel)
@@ -42,7 +40,22 @@ class Live(str):
     """A name for people, such as Ditto(strength=0.1)."""
     modules: set[str]
     """The user's importable modules that its code comes from."""
+    imported: set[str]
+    """The user's modules that its functions import as they run."""
     code: list[CodeType]
+    originals: list[weakref.ref[Any]]
+    """The trainable tensors that the object reached as it was given, before any copy."""
+    original: Callable[[], Any]
+    """The instance that was given, for as long as the user keeps it."""
+
+    @property
+    def functions(self) -> set[reads.Function]:
+        return set(map(reads.Function.of, self.code))
+
+    @functools.cached_property
+    def outline(self) -> str:
+        """A hash of the object without its tensors' values, which is the same for a module with other weights."""
+        return ObjectHash(self.value, with_tensors=False).hexdigest
 
     @property
     def is_factory(self) -> bool:
@@ -51,12 +64,17 @@ class Live(str):
 
     def get(self) -> Any:
         """The object, or a copy of it if a run could change it."""
-        return _copy(self.value)
+        if reads.forget_changed(self.functions.__contains__):
+            ObjectHash(self.value, with_tensors=False).clear_caches()
+        value = _copy(self.value)
+        if self.originals and value is not self.value and hasattr(value, "__weakref__"):
+            _copied_from[id(value)] = self
+            weakref.finalize(value, _copied_from.pop, id(value), None)
+        return value
 
     def files(self) -> dict[str, bytes]:
-        """The text of each file or notebook cell that holds some of its code, where Python still has it."""
-        texts = {code.co_filename: "".join(linecache.getlines(code.co_filename)) for code in self.code}
-        return {name: text.encode() for name, text in texts.items() if text}
+        """The text of each file or notebook cell that holds some of its code. It is empty if Python lacks it."""
+        return {code.co_filename: "".join(linecache.getlines(code.co_filename)).encode() for code in self.code}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
@@ -67,6 +85,7 @@ class Live(str):
 
 _known: weakref.WeakValueDictionary[str, Live] = weakref.WeakValueDictionary()
 _kept: set[Live] = set()
+_copied_from: dict[int, Live] = {}
 
 
 def is_live(value: object) -> bool:
@@ -104,18 +123,33 @@ def references_in(objects: Any) -> list[Live]:
     return [objects] if isinstance(objects, Live) else []
 
 
-def supplied(stored: Any, given: list[Live]) -> Any:
-    """Stored options in which an object that this process lacks is replaced by the given one of the same name."""
+def supplied(stored: Any, given: list[Live], outlines: Mapping[str, str], accepts_edits: bool) -> Any:
+    """Stored options in which an object that this process lacks is replaced by the given one of the same name.
+
+    That must have the run's own outline, unless the caller `accepts_edits`.
+    """
     if isinstance(stored, dict):
-        return {key: supplied(value, given) for key, value in stored.items()}
+        return {key: supplied(value, given, outlines, accepts_edits) for key, value in stored.items()}
     if isinstance(stored, list):
-        return [supplied(value, given) for value in stored]
-    if is_live(stored) and stored not in _known:
-        namesakes = {live for live in given if live.endswith(f":{label(stored)}")}
-        if len(namesakes) == 1:
-            log.warning("%s has changed since this run began, so its model may differ.", label(stored))
-            return namesakes.pop()
-    return stored
+        return [supplied(value, given, outlines, accepts_edits) for value in stored]
+    if not is_live(stored) or (stored in _known and not accepts_edits):
+        return stored
+    candidates = namesakes(stored, given)
+    alike = [each for each in candidates if each == stored or each.outline == outlines.get(stored)]
+    if alike:
+        return alike[0]
+    return candidates[0] if len(candidates) == 1 and accepts_edits else stored
+
+
+def namesakes(reference: str, given: list[Live]) -> list[Live]:
+    """The given objects that have the name of a live one."""
+    name = reference.rpartition(":")[2]
+    return sorted({each for each in given if is_live(reference) and each.endswith(f":{name}")})
+
+
+def source_of_copy(value: object) -> Live | None:
+    """The live instance of which this is a run's copy, if that holds trainable tensors."""
+    return _copied_from.get(id(value))
 
 
 def among(references: Iterable[str]) -> list[Live]:
@@ -124,7 +158,8 @@ def among(references: Iterable[str]) -> list[Live]:
 
 
 def keep(references: Iterable[str]) -> None:
-    """Keep these loadable until the process ends."""
+    """Keep classes and functions loadable until the process ends. Instances may be large: the next call frees them."""
+    _kept.difference_update([each for each in _kept if not each.is_factory])
     _kept.update(among(references))
 
 
@@ -143,14 +178,23 @@ def source_of(references: Iterable[str]) -> str:
     return "\n\n".join(filter(None, dict.fromkeys(parts)))
 
 
-def _register(value: Any) -> Live:
-    value = _copy(value)  # What the user does to an instance afterwards is no part of these options.
-    hashed, named = ObjectHash(value), value.func if isinstance(value, functools.partial) else value
+def _register(given: Any) -> Live:
+    value = _copy(given)  # What the user does to an instance afterwards is no part of these options.
+    hashed = ObjectHash(value)
+    named = value.func if isinstance(value, functools.partial) else value
     name = re.sub(r"\W", "", getattr(named, "__name__", type(named).__name__))
     reference = f"live-{hashed.hexdigest[:16]}:{name}"
     live = _known.setdefault(reference, Live(reference))
-    live.value, live.modules, live.code = value, hashed.modules, hashed.code
+    live.value = value
     live.label = _label(value, name, hashed.hexdigest)
+    live.modules = hashed.modules
+    live.imported = hashed.imported
+    live.code = hashed.code
+    is_copy = hashed.parameters and value is not given
+    reached = ObjectHash(given, with_tensors=False) if is_copy else hashed
+    live.originals = [weakref.ref(each) for each in reached.parameters]
+    live.original = weakref.ref(given) if is_copy and hasattr(given, "__weakref__") else lambda: None
+    reads.watch(code.co_filename for code in hashed.code)
     return live
 
 

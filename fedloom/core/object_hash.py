@@ -27,20 +27,34 @@ _THIS_PROCESS = uuid.uuid4().hex
 class ObjectHash:
     """The hash of a value, of the user's classes and functions in it, and of the globals that those read.
 
-    What a library defines counts by its name alone. Comments, file names and line numbers do not count.
+    What a library defines counts by its name alone. Comments, file names and line numbers do not count. Without
+    `with_tensors`, neither do the values of tensors and arrays.
     """
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, with_tensors: bool = True) -> None:
+        self._with_tensors = with_tensors
         self.code: list[CodeType] = []
         """The code of each function of the user's that the value reaches."""
         self.modules: set[str] = set()
         """The names of the modules that define them."""
+        self.imported: set[str] = set()
+        """The names of the user's modules that those functions import as they run."""
+        self.parameters: list[Any] = []
+        """The trainable tensors that the value reaches."""
+        self._cached: list[Any] = []
         # The objects are kept too, or a temporary one's id could be given to another.
         self._seen: dict[int, tuple[object, bytes]] = {}
         self.hexdigest = self._digest(value).hex()
         self._seen.clear()
 
+    def clear_caches(self) -> None:
+        """Empty the caches of the user's functions that the value reaches, so that they read their files again."""
+        for function in self._cached:
+            function.cache_clear()
+
     def _digest(self, value: Any) -> bytes:
+        if isinstance(value, pickle.PickleBuffer) and not self._with_tensors:
+            return b"values"
         if value is None or type(value) in (bool, int, float, complex, str):
             return hashlib.sha256(ascii(value).encode()).digest()
         if isinstance(value, bytes | bytearray | pickle.PickleBuffer):
@@ -75,11 +89,15 @@ class ObjectHash:
             case cached_property():
                 return [value.func]
             case _ if callable(value) and hasattr(value, "cache_info"):
+                if self._is_users(value.__module__):
+                    self._cached.append(value)
                 return [value.__wrapped__]
             case staticmethod() | classmethod():
                 return [value.__func__]
             case _ if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-                return _tensor_parts(value, torch)
+                if value.requires_grad:
+                    self.parameters.append(value)
+                return _tensor_parts(value, torch) if self._with_tensors else [str(value.dtype), value.requires_grad]
         return _pickled_parts(value)
 
     def _function_parts(self, function: FunctionType) -> list[Any]:
@@ -92,7 +110,9 @@ class ObjectHash:
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval not in _BOOKKEEPING:
                     parts.append(namespace.get(step.argval))
                 elif step.opname == "IMPORT_NAME":
-                    parts.append(_users_module(step.argval))
+                    module = _users_module(step.argval)
+                    parts.append(module)
+                    self.imported.update([step.argval] if module else [])
         return parts
 
     def _is_users(self, name: str | None) -> bool:

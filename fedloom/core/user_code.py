@@ -3,33 +3,56 @@
 A reference is `module:function`, or that of a live object.
 """
 
-import ast
 import contextlib
 import functools
-import hashlib
 import importlib
 import inspect
 import io
 import linecache
 import marshal
+import os
+import re
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any, TypeVar
+from types import CodeType, MappingProxyType, ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
+from cloudpickle.cloudpickle import _should_pickle_by_reference
 
-from fedloom.core import live
+from fedloom.core import importing, live, reads
 from fedloom.core.errors import InputError, suggestion
+from fedloom.core.object_hash import ObjectHash
+from fedloom.core.sources import Source, digest_of, import_folders, package_of, sources_of
+from fedloom.core.user_errors import is_users_file
 
 T = TypeVar("T")
+Copy = Mapping[str, list[Source]]
+"""The sources of each module or .py file that some references name."""
 
-_import_lock = threading.RLock()
-_cache: dict[Path, tuple[str, dict[str, ModuleType]]] = {}
+_IMPORTS_BY_NAME = re.compile(rb"import_module|__import__")
+_SESSION = uuid.uuid4().hex
+
+
+class _ImportedFile(NamedTuple):
+    """A .py file that was imported outside `sys.modules`, since two folders may each have a models.py."""
+
+    sources: list[Source]
+    modules: dict[str, ModuleType]
+    """Its own module, followed by the neighbours that it imported."""
+    shared: dict[str, ModuleType]
+    """The user's modules that it took from `sys.modules`."""
+
+
+_files: dict[str, _ImportedFile] = {}
+_imported_by_name: dict[str, set[str]] = {}
+"""For each module, the user's modules that it has loaded without an import statement."""
+_pinned: ContextVar[Copy] = ContextVar("pinned", default=MappingProxyType({}))
 
 
 def locate(reference: str, folder: Path) -> str:
@@ -52,8 +75,9 @@ def load(reference: str) -> Callable[..., Any]:
     if live.is_live(reference):
         return live.find(reference).get()  # type: ignore[no-any-return]
     module_name, _, name = reference.rpartition(":")
-    module = next(iter(_modules(module_name).values()))
-    if not callable(function := getattr(module, name, None)):
+    with _imported(module_name) as module:
+        function = getattr(module, name, None)
+    if not callable(function):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise InputError(f"{module_name} has no function '{name}'. {suggestion(name, known)}")
     return function  # type: ignore[no-any-return]
@@ -62,7 +86,8 @@ def load(reference: str) -> Callable[..., Any]:
 def call(reference: str, /, *positional: Any, **args: Any) -> Any:
     """Call a user's factory; `args` that do not fit it are bad input. A live instance stands for what is made."""
     factory = load(reference)
-    if live.is_live(reference) and not live.find(reference).is_factory:
+    is_live = live.is_live(reference)
+    if is_live and not live.find(reference).is_factory:
         if args:
             raise InputError(f"{live.label(reference)} is already made, so it takes no args. Give its class instead.")
         return factory
@@ -71,8 +96,7 @@ def call(reference: str, /, *positional: Any, **args: Any) -> Any:
     except TypeError as error:
         hint = " Its first argument is the data's spec, as in `lambda spec: Net()`." if positional else ""
         raise InputError(f"The args do not fit {live.label(reference)}: {error}.{hint}") from None
-    name = reference.rpartition(":")[0]
-    with _importing_beside(Path(name), _modules(name)) if name.endswith(".py") else contextlib.nullcontext():
+    with contextlib.nullcontext() if is_live else _imported(_module_of(reference)), reads.also_by_libraries():
         return factory(*positional, **args)
 
 
@@ -85,33 +109,83 @@ def make(kind: type[T], reference: str, args: Mapping[str, Any], *positional: An
 
 
 def fingerprint(reference: str) -> str:
-    """A hash of the module's source, and of the modules that it imports from its own folder."""
-    if match := live.REFERENCE.fullmatch(reference):
+    """A hash of a reference's code: of a live object, or of a module and the user's modules that it imports."""
+    match = live.REFERENCE.fullmatch(reference)
+    if match:
         return match[1]
-    name = reference.rpartition(":")[0]
-    file = Path(getattr(next(iter(_modules(name).values())), "__file__", None) or "")
-    if name.endswith(".py"):
-        return _sources_sha256(file)
-    return hashlib.sha256(file.read_bytes() if file.is_file() else name.encode()).hexdigest()
+    module = _module_of(reference)
+    with _explaining_import(module), importing.lock:
+        return digest_of(module, _sources(module))
+
+
+def copy_of(references: Iterable[str]) -> dict[str, list[Source]]:
+    """The sources that these references would be loaded from now."""
+    copy = {}
+    for module in _named_modules(references):
+        with _explaining_import(module), importing.lock:
+            copy[module] = _sources(module)
+    return copy
+
+
+@contextlib.contextmanager
+def pinned(copy: Copy) -> Iterator[None]:
+    """Load these modules from this copy, whatever their files hold now or later."""
+    sources = [source for each in copy.values() for source in each]
+    is_edited = not all(map(importing.is_on_disk, sources))
+    importable = [source for source in sources if source.is_importable]
+    token = _pinned.set(copy)
+    try:
+        with importing.set_aside(source.name for source in importable if is_edited), importing.serving(importable):
+            yield
+    finally:
+        _pinned.reset(token)
+
+
+def files_read(references: Collection[str], on_workers: Iterable[reads.Log] = ()) -> dict[str, set[str]]:
+    """The files that the code behind these references has read, each with the hashes that it was seen to have."""
+    sources = [source for each in copy_of(references).values() for source in each]
+    paths = {source.path for source in sources}
+    functions = {function for each in live.among(references) for function in each.functions}
+    files = reads.read_by(lambda each: each.file in paths or each in functions, [reads.log(), *on_workers])
+    return files | _undeclared(sources)
+
+
+def files_read_by_function(reference: str) -> dict[str, set[str]]:
+    """As `files_read`, but without what the other functions of the same modules have read."""
+    sources = [source for each in copy_of([reference]).values() for source in each]
+    functions = {reads.Function.of(code) for code in ObjectHash(load(reference), with_tensors=False).code}
+    functions |= {reads.Function(source.path, "<module>", 1) for source in sources}
+    return reads.read_by(functions.__contains__, [reads.log()]) | _undeclared(sources)
+
+
+def _undeclared(sources: list[Source]) -> dict[str, set[str]]:
+    """The modules that no import statement names. The fingerprint lacks them, so they count as files that were read."""
+    return {source.path: {reads.text_hash(source.text)} for source in sources if not source.is_declared}
 
 
 def pack(value: object, references: list[str], reduce: Callable[[Any], Any] = lambda value: NotImplemented) -> bytes:
-    """Pickle `value` with the code of the user's own files inside: a worker need not have them.
+    """Pickle `value` with the user's code inside: a worker need not have its files, and runs no other version of it.
 
     `reduce` is asked first how to pickle each object, as pickle's `reducer_override` is.
     """
-    files = sorted({name for reference in references if (name := reference.rpartition(":")[0]).endswith(".py")})
     objects = live.among(references)
-    imported = {name: sys.modules[name] for each in objects for name in each.modules if name in sys.modules}
-    with _import_lock, contextlib.ExitStack() as stack:
-        for modules in [*map(_modules, files), imported]:
+    with importing.lock, contextlib.ExitStack() as stack:
+        sources = [source for each in copy_of(references).values() for source in each]
+        sources += [source for each in objects for name in sorted(each.imported) for source in _sources(name)]
+        by_value = [{name: sys.modules[name] for each in objects for name in each.modules if name in sys.modules}]
+        for file in sorted(name for name in _named_modules(references) if name.endswith(".py")):
+            with _imported(file):
+                by_value.append(_files[file].modules)
+        for modules in reversed(by_value):
             stack.enter_context(_in_sys_modules(modules))
             for module in modules.values():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(_pickle_by_name, module)
-        sources = {str(path): source for file in files for path, source in _sources(Path(file)).items()}
-        sources |= {name: source for each in objects for name, source in each.files().items()}
-        _Pickler(packed := io.BytesIO(), reduce).dump(_WithSources(value, sources))
+        texts = {source.path: source.text for source in sources}
+        texts |= {name: text for each in objects for name, text in each.files().items()}
+        code = _Code([source for source in sources if source.is_importable], texts)
+        packed = io.BytesIO()
+        _Pickler(packed, reduce).dump(_WithCode(code, value))
         return packed.getvalue()
 
 
@@ -128,6 +202,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             # Later versions of marshal's format depend on reference counts, so equal code would give other bytes.
             return marshal.loads, (marshal.dumps(value, 2),)
+        if isinstance(value, functools._lru_cache_wrapper) and not _should_pickle_by_reference(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
             # Under its own id it would unpickle here as itself, with methods that no longer see the user's globals.
@@ -136,22 +212,44 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-@dataclass(frozen=True)
-class _WithSources:
-    """A wrapper that unpickles as its value, and gives that process's tracebacks the text of the user's files."""
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """A function of the user's under a new, empty cache. Pickle would look for it by name."""
+    return functools.lru_cache(**parameters)(function)
 
-    value: object
-    sources: dict[str, bytes]
+
+@dataclass(frozen=True)
+class _Code:
+    """The user's code on its way to a worker, which takes it in as it is unpickled."""
+
+    importable: list[Source]
+    texts: dict[str, bytes]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unwrap, (self.value, self.sources)
+        return _take_in, (self.importable, self.texts, (_SESSION, os.getpid()))
 
 
-def _unwrap(value: object, sources: dict[str, bytes]) -> object:
-    for name, source in sources.items():
-        if not Path(name).is_file():
-            linecache.cache[name] = len(source), None, io.StringIO(decode_source(source)).readlines(), name
+@dataclass(frozen=True)
+class _WithCode:
+    """A wrapper that unpickles as its value, once the code that the value needs is in place."""
+
+    code: _Code
+    value: object
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrap, (self.code, self.value)
+
+
+def _unwrap(code: None, value: object) -> object:
     return value
+
+
+def _take_in(importable: list[Source], texts: dict[str, bytes], sender: tuple[str, int]) -> None:
+    if sender != (_SESSION, os.getpid()):
+        importing.install(importable)
+        reads.watch(texts)
+    for name, text in texts.items():  # for tracebacks
+        if text and not Path(name).is_file():
+            linecache.cache[name] = len(text), None, io.StringIO(decode_source(text)).readlines(), name
 
 
 def _pickle_by_name(module: ModuleType) -> None:
@@ -159,56 +257,135 @@ def _pickle_by_name(module: ModuleType) -> None:
         cloudpickle.unregister_pickle_by_value(module)
 
 
-def _modules(name: str) -> dict[str, ModuleType]:
-    """Import a module or a file, and return it followed by the user's other modules that it imported."""
-    try:
-        with _import_lock:
-            return _import_file(Path(name)) if name.endswith(".py") else {name: importlib.import_module(name)}
-    except (ImportError, SyntaxError) as error:
-        raise InputError(
-            f"Cannot import {name}: {error}. A module must lie beside the options file, or be installed."
-        ) from None
+def _module_of(reference: str) -> str:
+    return reference.rpartition(":")[0]
 
 
-def _import_file(file: Path) -> dict[str, ModuleType]:
-    """Import a file outside `sys.modules`, since two folders may each have a models.py, and a file may be edited."""
-    if not file.is_file():
-        raise ImportError("there is no such file")
-    known_hash, modules = _cache.get(file, ("", {}))
-    if (current_hash := _sources_sha256(file)) == known_hash:
-        return modules
+def _named_modules(references: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(_module_of(each) for each in references if not live.is_live(each)))
 
-    module = ModuleType(f"user_{file.stem}")
-    module.__file__, module.__package__ = str(file), ".".join(file.parent.relative_to(_package_root(file)).parts)
-    modules = {module.__name__: module}
-    with _importing_beside(file, modules):
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    _cache[file] = current_hash, modules
-    return modules
+
+def _sources(module: str) -> list[Source]:
+    """A module's pinned sources, or else those on disk. Those that it loaded without an import statement come last."""
+    others = sorted(_imported_by_name.get(module, ()))
+    if module not in _pinned.get():
+        return sources_of(module, others)
+    sources = _pinned.get()[module]
+    names = {source.name for source in sources}
+    if names.issuperset(others):
+        return sources
+    return sources + [source for source in sources_of(module, others) if source.name not in names]
 
 
 @contextlib.contextmanager
-def _importing_beside(file: Path, modules: dict[str, ModuleType]) -> Iterator[None]:
+def _explaining_import(module: str) -> Iterator[None]:
+    try:
+        if module.endswith(".py") and module not in _pinned.get() and not Path(module).is_file():
+            raise ImportError("there is no such file")
+        yield
+    except (ImportError, SyntaxError) as error:
+        raise InputError(
+            f"Cannot import {module}: {error}. A module must lie beside the options file, or be installed."
+        ) from None
+
+
+@contextlib.contextmanager
+def _imported(name: str) -> Iterator[ModuleType]:
+    """Import a module or a .py file from its sources. Until the block ends, what it imports comes from them too."""
+    with importing.lock, contextlib.ExitStack() as stack:
+        with _explaining_import(name):
+            sources = _sources(name)
+            stack.enter_context(importing.serving(sources))
+            read_has_changed = importing.refresh(sources)
+            stack.enter_context(_without_bytecode())
+            if read_has_changed:
+                _files.pop(name, None)
+            if name.endswith(".py"):
+                module = stack.enter_context(_imported_file(name, sources))
+            else:
+                module = importlib.import_module(name)
+        yield module
+        if any(_IMPORTS_BY_NAME.search(source.text) for source in sources):
+            _imported_by_name.setdefault(name, set()).update(_loaded_beside(sources))
+
+
+@contextlib.contextmanager
+def _imported_file(name: str, sources: list[Source]) -> Iterator[ModuleType]:
+    file = Path(name)
+    known = _files.get(name)
+    if known and _is_current(known, sources):
+        with _importing_beside(file, sources, known.modules):
+            yield known.modules[sources[0].name]
+        return
+    module = ModuleType(sources[0].name)
+    module.__file__ = name
+    module.__package__ = package_of(file)
+    modules = {module.__name__: module}
+    with _importing_beside(file, sources, modules):
+        exec(compile(sources[0].text, name, "exec", dont_inherit=True), vars(module))
+    loaded = [source.name for source in sources if source.name in sys.modules and source.is_importable]
+    _files[name] = _ImportedFile(sources, modules, {each: sys.modules[each] for each in loaded})
+    with _importing_beside(file, sources, modules):
+        yield module
+
+
+def _is_current(known: _ImportedFile, sources: list[Source]) -> bool:
+    texts = {source.path: source.text for source in sources}
+    has_same_texts = all(texts.get(source.path) == source.text for source in known.sources)
+    return has_same_texts and all(sys.modules.get(name) is module for name, module in known.shared.items())
+
+
+def _loaded_beside(sources: list[Source]) -> set[str]:
+    """The user's other modules that some code may have imported by a name that it computed.
+
+    Python tells nothing of an import of what is loaded already, so all that are loaded from the same places count.
+    """
+    packages = {source.name.partition(".")[0] for source in sources}
+    folders = {Path(source.path).parent for source in sources}
+    names = set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__") or ""
+        if not is_users_file(file) or name.startswith("__"):
+            continue
+        if name.partition(".")[0] in packages or Path(file).parent in folders:
+            names.add(name)
+    return names - {source.name for source in sources}
+
+
+@contextlib.contextmanager
+def _without_bytecode() -> Iterator[None]:
+    """Write no bytecode, which is judged stale by whole seconds, and would hide a quick edit."""
+    before = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+@contextlib.contextmanager
+def _importing_beside(file: Path, sources: list[Source], modules: dict[str, ModuleType]) -> Iterator[None]:
     """Let the file's neighbours be imported, and afterwards move those that were from `sys.modules` to `modules`."""
-    with _import_lock, _in_sys_modules(modules):
-        before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
-        folders = _import_folders(file)
+    folders = import_folders(file)
+    neighbours = {source.name for source in sources if not source.is_importable}
+    with importing.set_aside(filter(_is_users, neighbours)), _in_sys_modules(modules):
+        before = set(sys.modules)
         sys.path = [*map(str, folders), *sys.path]  # A new list, since another thread may be walking the old one.
-        # Bytecode is judged stale by whole seconds, and would hide a quick edit.
-        sys.dont_write_bytecode = True
         importlib.invalidate_caches()
         try:
             yield
         finally:
-            sys.dont_write_bytecode = wrote_bytecode
             path = sys.path.copy()
             for folder in folders:
                 path.remove(str(folder))
             sys.path = path
-            added = [
-                name for name in sorted(set(sys.modules) - before) if any(_lies_in(each, name) for each in folders)
-            ]
-            modules |= {name: sys.modules.pop(name) for name in added}
+            for name in sorted(set(sys.modules) - before):
+                if name in neighbours or any(_lies_in(folder, name) for folder in folders):
+                    modules[name] = sys.modules.pop(name)
+
+
+def _is_users(name: str) -> bool:
+    return is_users_file(getattr(sys.modules.get(name), "__file__", None) or "")
 
 
 def _lies_in(folder: Path, name: str) -> bool:
@@ -226,46 +403,3 @@ def _in_sys_modules(modules: dict[str, ModuleType]) -> Iterator[None]:
     finally:
         for name in missing:
             del sys.modules[name]
-
-
-def _package_root(file: Path) -> Path:
-    """The folder that holds the file, or its outermost package."""
-    return next((folder for folder in file.parents if not (folder / "__init__.py").is_file()), file.parent)
-
-
-def _import_folders(file: Path) -> list[Path]:
-    return list(dict.fromkeys([_package_root(file), file.parent]))
-
-
-def _sources_sha256(file: Path) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(source).digest() for source in _sources(file).values())).hexdigest()
-
-
-def _sources(file: Path) -> dict[Path, bytes]:
-    """The content of the file and of every neighbour that it imports, directly or not, even inside a function."""
-    sources, files = {}, [file]
-    for each in files:
-        sources[each] = each.read_bytes()
-        files += [found for found in dict.fromkeys(_imported_files(sources[each], each, file)) if found not in files]
-    return sources
-
-
-def _imported_files(source: bytes, importer: Path, first: Path) -> Iterator[Path]:
-    for level, parts in _import_names(source):
-        for folder in importer.parents[level - 1 : level] if level else _import_folders(first):
-            for depth in range(1, len(parts) + 1):
-                module = folder.joinpath(*parts[:depth])
-                yield from filter(Path.is_file, [module.with_suffix(".py"), module / "__init__.py"])
-
-
-@functools.lru_cache(256)
-def _import_names(source: bytes) -> list[tuple[int, list[str]]]:
-    """Each dotted name that may be a module, with its number of leading dots."""
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names += [(0, alias.name.split(".")) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            package = node.module.split(".") if node.module else []
-            names += [(node.level, [*package, alias.name]) for alias in node.names]
-    return [(level, parts) for level, parts in names if level or parts[0] != "fedloom"]

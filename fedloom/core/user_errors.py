@@ -1,6 +1,7 @@
 """Reporting an error in the user's own code: where it arose, without the frames of fedloom and its libraries."""
 
 import contextlib
+import functools
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -43,6 +44,7 @@ def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
 
 
+@functools.lru_cache(4096)
 def is_users_file(name: str) -> bool:
     """Whether this is a Python file of the user's own: not in fedloom, Python or an installed package."""
     others = [Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))]

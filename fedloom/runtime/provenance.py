@@ -8,12 +8,17 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
+from mlflow.entities import Run as MlflowRun
 from prefect.runtime import flow_run
 
 import fedloom
 from fedloom.engine.run import Run
 from fedloom.runtime.addresses import without_login
 from fedloom.runtime.runtime import Runtime
+
+ARITHMETIC_TAG = "version.arithmetic"
+READS_TAG = "mlflow.fedloom.reads"  # the UI hides tags that start so
+"""The number of files that the run's code has read. Runs of formats 1 and 2 kept no record of them."""
 
 _LIBRARIES = ["torch", "numpy", "prefect", "distributed", "mlflow"]
 
@@ -26,7 +31,17 @@ def provenance(run: Run, runtime: Runtime) -> dict[str, str]:
         "fedloom.store": runtime.store.url,
         "data.sha256": run.shards.digest,
     }
+    if run.head:
+        tags["fedloom.head"] = run.head
     return tags | _software() | flow_run_tags()
+
+
+def arithmetic_of(run: MlflowRun) -> int:
+    """The version of the arithmetic that a run began with."""
+    if ARITHMETIC_TAG in run.data.tags:
+        return int(run.data.tags[ARITHMETIC_TAG])
+    # A resume rewrites the tag version.fedloom, but not the params, and 0.1 lacked this one.
+    return 2 if "client.type" in run.data.params else 1
 
 
 def flow_run_tags() -> dict[str, str]:

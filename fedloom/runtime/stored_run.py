@@ -1,4 +1,4 @@
-"""Reading a run back from the store: its shards, and the personal models in its last checkpoint."""
+"""Reading a run back from the store: its shards and, in formats 1 and 2, its personal models."""
 
 import contextlib
 import os
@@ -16,27 +16,43 @@ from fedloom.engine.checkpoints import Checkpoints
 from fedloom.engine.personal import NONE_EXIST, PersonalModels
 from fedloom.engine.run import Run
 from fedloom.options.loading import load_stored
+from fedloom.runtime import personal_models, run_code
 from fedloom.runtime.mlflow.runs import FinishedRun
+from fedloom.runtime.personal_models import AttachedPersonalModels
 from fedloom.storage.records import RunRecord, find_run, run_folder
 from fedloom.storage.store import Store
 
+StorePath = str | os.PathLike[str] | None
 
-class StoredPersonalModels:
-    """Builds the run again in this process when a model is first asked for. It writes nothing to the run's folder."""
+TO_LOAD_ANYWAY = "pass edited_code=True to load its weights with what is there now"
 
-    def __init__(self, run: FinishedRun, objects: Any, store: str | os.PathLike[str] | None) -> None:
-        self._run, self._objects, self._given_store = run, live.references_in(objects), store
 
-    def state_dict(self, client: int) -> dict[str, Tensor]:
-        return self._models.state_dict(client)
+class PersonalWeights:
+    """The personal models of a finished run, from its artifacts or, if it is too old to have them there, the store."""
+
+    def __init__(self, run: FinishedRun, objects: Any, store: StorePath, edited_code: bool) -> None:
+        self._run = run
+        self._attached = AttachedPersonalModels(run)
+        self._objects = live.references_in(objects)
+        self._given_store = store
+        self._edited_code = edited_code
+
+    def state_dict(self, client: int, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A client's model, given the run's weights."""
+        self._run.require_ended()
+        if personal_models.TAG not in self._run.tags:
+            return self._from_checkpoint.state_dict(client)
+        if self._run.tags[personal_models.TAG] == "0":
+            raise InputError(NONE_EXIST)
+        own = self._attached.differences(client)
+        return {name: own[name] if name in own else each.clone() for name, each in weights.items()}
 
     @cached_property
-    def _models(self) -> PersonalModels:
-        self._run.require_ended()
-        run_id, store = self._run.run_id, Store.at(self._given_store)
-        if not self._given_store and not run_folder(store, run_id).exists("run.json"):
-            store = Store(self._run.tags["fedloom.store"])
-        record, folder = find_run(store, run_id), run_folder(store, run_id)
+    def _from_checkpoint(self) -> PersonalModels:
+        """The run, built again in this process. That writes nothing to its folder."""
+        store = store_of(self._run, self._given_store)
+        record = find_run(store, self._run.run_id)
+        folder = run_folder(store, self._run.run_id)
         if record.has_personal_models is False:
             raise InputError(NONE_EXIST)
         if not (saved := Checkpoints(folder).latest()) or saved.state.round != self._run.rounds:
@@ -45,10 +61,21 @@ class StoredPersonalModels:
                 f"{self._run.rounds}. If it was removed, resuming the run trains it again, to the same result. "
                 "If the run has gone on since, load it again."
             )
-        options = load_stored(live.supplied(record.options, self._objects))
+        options = load_stored(live.supplied(record.options, self._objects, {}, self._edited_code))
+        changed = run_code.changed_since_format_2(record, run_code.training_references(options), [])
+        if changed and not self._edited_code:
+            raise run_code.refusal(record.run_id, changed, TO_LOAD_ANYWAY)
         shards = shards_of(record, store, lambda: preparation.prepare(options.data, options.seed, store))
         with contextlib.closing(Run(options, shards, folder=folder, saved=saved)) as run:
             return run.personal
+
+
+def store_of(run: FinishedRun, given: StorePath) -> Store:
+    """The store that was given, or else the default one if it has the run, or else the one that the run was made in."""
+    store = Store.at(given)
+    if given or run_folder(store, run.run_id).exists("run.json"):
+        return store
+    return Store(run.tags["fedloom.store"])
 
 
 def shards_of(record: RunRecord, store: Store, prepare: Callable[[], Shards]) -> Shards:

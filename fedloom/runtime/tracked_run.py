@@ -7,11 +7,16 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
+from fedloom.core import reads
 from fedloom.engine.checkpoints import Checkpoints
 from fedloom.engine.run import Phase, Run
 from fedloom.engine.tables import Row
+from fedloom.runtime import run_code
 from fedloom.runtime.callbacks import Status, Summary
+from fedloom.runtime.mlflow.client import attach_files
 from fedloom.runtime.mlflow.tracker import Tracker
+from fedloom.runtime.provenance import READS_TAG
+from fedloom.runtime.run_code import RunCode, training_references
 from fedloom.runtime.runtime import Runtime
 from fedloom.storage.lease import Lease
 
@@ -22,7 +27,12 @@ class TrackedRun:
     """The engine's run, together with its checkpoints, its run in MLflow and its lease."""
 
     def __init__(self, run: Run, runtime: Runtime, checkpoints: Checkpoints, tracker: Tracker, lease: Lease) -> None:
-        self.run, self.runtime, self.checkpoints, self.tracker, self.lease = run, runtime, checkpoints, tracker, lease
+        self.run = run
+        self.runtime = runtime
+        self.checkpoints = checkpoints
+        self.tracker = tracker
+        self.lease = lease
+        self._code = RunCode()
         self.stopwatch = Stopwatch(runtime.executor.memory_mb)
         self.unlogged: list[Row] = []
         self.latest: Row = dict(run.state.last_row)
@@ -53,10 +63,33 @@ class TrackedRun:
         if phase != "train":
             self.runtime.callback.advanced(self.run)
 
+    def keep_code(self, code: RunCode) -> None:
+        """Save the run's code, unless it is as it was last saved: in the store for a resume, and in MLflow."""
+        if code == self._code:
+            return
+        content = code.dump()
+        attach_files(self.tracker.uri, self.tracker.run_id, {run_code.FILE: content})
+        self.tracker.tag({READS_TAG: str(len(code.read))})
+        self.checkpoints.folder.write(run_code.FILE, content)
+        self._code = code
+
+    def note_reads(self) -> None:
+        """Add what the user's code has read, here and on the workers. Call it before saving what came of that."""
+        if training_references(self.run.options):
+            logs = self.runtime.executor.client.run(reads.log, on_error="ignore")
+            self.keep_code(self._code.with_reads(self.run.options, logs.values()))
+
     def summary(self, status: Status, reason: str, weights_sha256: str | None = None) -> Summary:
-        state, tracker = self.run.state, self.tracker
         return Summary(
-            tracker.run_id, status, reason, state.round, state.time_us / 1e6, self.latest, weights_sha256, tracker.url
+            self.tracker.run_id,
+            status,
+            reason,
+            self.run.state.round,
+            self.run.state.time_us / 1e6,
+            self.latest,
+            weights_sha256,
+            self.tracker.url,
+            main_metric=self.run.main_metric.name,
         )
 
 

@@ -32,13 +32,13 @@ class RunRecord:
     shards: str
     """The digest of its shards."""
     fingerprints: dict[str, str]
-    """Hashes of what else the options only name: the user's functions, and a trace of devices."""
+    """In formats 1 and 2, hashes of the user's modules and of a trace of devices. Later runs have code.json."""
     platform: dict[str, str]
     """The device and the versions that it began with."""
     updated: float
     ended: bool = False
     has_personal_models: bool | None = None
-    """Whether its checkpoints hold personal models. A record may not say."""
+    """Whether it has personal models that only its checkpoints hold, as in format 2. None in format 1."""
 
     def write(self, store: Store) -> None:
         record = {"format": FORMAT, "fedloom": __version__, **dataclasses.asdict(self)}

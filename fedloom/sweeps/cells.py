@@ -4,17 +4,18 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from fedloom.core import user_code
 from fedloom.core.stable_dump import stable_dump
-from fedloom.data.fetching import fetch_file
-from fedloom.data.io.files import sha256_of
-from fedloom.options.experiment import Experiment, flatten
+from fedloom.options.experiment import Experiment
+from fedloom.options.named_files import named_files
 from fedloom.sweeps.plan import Setting
 
-_RESULTS_VERSION = "0.1.0"
-"""Part of every identity. Changing it makes every user's finished cells run again, so a release leaves it alone."""
+FOR_PEOPLE = ("evaluation.main", "evaluation.direction")
+"""The options that say how a run is shown, and change none of its figures."""
+
+# Stored cells have this in their identities. A change to a result is a row in corrections.py.
+_FIRST_RELEASE = "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,11 @@ def cells_of(settings: list[Setting], seeds: Iterable[int]) -> list[Cell]:
 
 
 def identity(experiment: Experiment, data_digest: str) -> str:
-    """A hash of all that decides a run's result, which stays the same from one version of fedloom to the next."""
+    """A hash of all that is known to decide a run's result before it runs. It is the same in every fedloom."""
     options = stable_dump(experiment)
+    for name in FOR_PEOPLE:
+        section, _, option = name.partition(".")
+        options[section].pop(option, None)
     code = [user_code.fingerprint(reference) for reference in experiment.references()]
-    # Initial weights, a trace of devices and the like. The data's own files are in its digest.
-    files = [_content(name, value) for name, value in flatten(options) if not name.startswith("data.")]
-    described = [_RESULTS_VERSION, options, data_digest, code, [each for each in files if each]]
+    described = [_FIRST_RELEASE, options, data_digest, code, list(named_files(experiment).values())]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
-
-
-def _content(option: str, value: object) -> str | None:
-    if isinstance(value, str) and "://" in value and option.endswith((".path", ".init")) and ".args." not in option:
-        return sha256_of(fetch_file(value, option).path)
-    if isinstance(value, str) and Path(value).is_absolute() and Path(value).is_file():
-        return sha256_of(Path(value))
-    return None

@@ -12,15 +12,17 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from fedloom.core import user_code
+from fedloom.core import live, user_code
 from fedloom.core.errors import InputError, explain_full_disk
 from fedloom.core.large_arrays import map_file
+from fedloom.core.object_hash import ObjectHash
 from fedloom.storage.store import Store
 from fedloom.training.layout import aligned_starts, weights_sha256
 
@@ -33,11 +35,16 @@ def stored_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def pack_model(module: nn.Module, extras: Any, references: list[str]) -> bytes:
     """Pickle a module and whatever else a worker needs of the user's, without the values of the module's parameters."""
+    _refuse_other_holders(module, extras, references)
+    counterparts = _counterparts(module)
     own = {id(each) for each in stored_parameters(module).values()}
 
     def reduce(value: Any) -> Any:
+        if id(value) in counterparts:
+            return _same, (counterparts[id(value)],)
         if id(value) in own:
-            return _unfilled, (value.shape, value.stride(), value.dtype, value.requires_grad), vars(value) or None
+            arguments = value.shape, value.stride(), value.dtype, value.requires_grad
+            return _unfilled, arguments, vars(value) or None, None, None, _set_attributes
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             # torch refuses to pickle these, since plain pickle could not find their classes.
             return _blank, (type(value),), nn.Module.__getstate__(value)
@@ -76,9 +83,65 @@ def unpack_model(packed: bytes, values: Mapping[str, Tensor]) -> tuple[nn.Module
     return module, extras
 
 
+def _counterparts(module: nn.Module) -> dict[int, object]:
+    """If a module is a copy of the user's instance, its part for each part of that, by the id of theirs."""
+    source = live.source_of_copy(module)
+    original = source.original() if source else None
+    if original is None:
+        return {}
+    ours = _parts(module)
+    return {id(each): ours[name] for name, each in _parts(original).items() if name in ours}
+
+
+def _parts(module: nn.Module) -> dict[str, object]:
+    return dict([*module.named_modules(), *module.named_parameters(), *module.named_buffers()])
+
+
+def _refuse_other_holders(module: nn.Module, extras: Any, references: list[str]) -> None:
+    """Refuse code that holds the model itself, and would not see the copy that trains.
+
+    A loss that is pickled with the model does see it, as long as no client method makes further copies.
+    """
+    references = list(dict.fromkeys(references))
+    if len(references) < 2:
+        return
+    source = live.source_of_copy(module)
+    originals = [each() for each in source.originals] if source else []
+    trained = {id(each) for each in [*module.parameters(), *originals] if each is not None}
+    holders = [each for each in references if trained.intersection(map(id, _parameters_behind(each)))]
+    travels_along = [each for each in holders if _is_sent_as(each, extras.loss) and extras.client is None]
+    if len(holders) - len(travels_along) > 1:  # One is the model's own.
+        raise InputError(
+            f"{' and '.join(map(live.label, holders))} hold the same module, but each client trains a copy of it. "
+            "Only a plain function in train.loss, under the standard client, can see that copy. In a client of your "
+            "own, task.fit(weights, loss=…) hands your loss the model. For a fixed teacher, pass copy.deepcopy(module)."
+        )
+
+
+def _is_sent_as(reference: str, loss: object) -> bool:
+    """Whether a reference is this loss, and is pickled with all that it refers to."""
+    is_by_value = live.is_live(reference) or reference.rpartition(":")[0].endswith(".py")
+    return is_by_value and isinstance(loss, FunctionType) and user_code.load(reference) is loss
+
+
+def _parameters_behind(reference: str) -> list[Any]:
+    """The trainable tensors that a reference's object reaches, through its attributes, its closure or its globals."""
+    if not live.is_live(reference):
+        return ObjectHash(user_code.load(reference), with_tensors=False).parameters
+    return [each() for found in live.among([reference]) for each in found.originals]
+
+
+def _same(value: object) -> object:
+    return value
+
+
 def _unfilled(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, is_trainable: bool) -> nn.Parameter:
     # In the original's strides, since a product's rounding can depend on them. It takes no memory until it is written.
     return nn.Parameter(torch.empty_strided(shape, strides, dtype=dtype), is_trainable)
+
+
+def _set_attributes(parameter: nn.Parameter, attributes: dict[str, Any]) -> None:
+    vars(parameter).update(attributes)
 
 
 def _blank(kind: type[nn.Module]) -> nn.Module:

@@ -125,15 +125,15 @@ def test_a_run_with_objects_is_stopped_resumed_loaded_and_cleaned(servers, mlflo
     with pytest.raises(fedloom.InputError, match=r"Net was given as a Python object.*objects=options"):
         fedloom.load_model(run_id)
     again = options_from(tmp_path / "edited.py", edited)
-    assert_same(fedloom.load_model(run_id, objects=again["model"]).state_dict(), expected.weights)
-    assert "1 run with personal models" in command("clean", "--yes")
-    assert_same(fedloom.load_model(run_id, client=4, objects=again).state_dict(), expected.personal_weights(4))
+    with pytest.raises(fedloom.InputError, match=r"another version of Net.*edited_code=True"):
+        fedloom.load_model(run_id, objects=again)
+    assert_same(fedloom.load_model(run_id, objects=again["model"], edited_code=True).state_dict(), expected.weights)
 
-    assert "personal models of 1 run are lost" in command("clean", run_id[:8], "--yes", "--personal")
-    cleaned = fedloom.load_result(run_id, objects=again)
-    assert_same(cleaned.weights, expected.weights)
-    with pytest.raises(fedloom.InputError, match="has none of round 3"):
-        cleaned.personal_weights(4)
+    command("clean", "--yes")
+    assert not (tmp_path / "store/runs" / run_id / "checkpoints").exists()
+    loaded = fedloom.load_model(run_id, client=4, objects=options_from(script))
+    assert_same(loaded.state_dict(), expected.personal_weights(4))
+    assert_same(fedloom.load_result(run_id).personal_weights(4), expected.personal_weights(4))
 
 
 def test_only_an_edited_class_is_a_new_cell(servers, tmp_path, capsys):

@@ -40,7 +40,7 @@ def full_for_checkpoints(path, *arguments, publish=store._write_atomically):
     publish(path, *arguments)
 
 
-def test_after_a_full_disk_one_process_at_a_time_can_resume(runtime, mlflow, monkeypatch, tmp_path, caplog):
+def test_after_a_full_disk_one_process_at_a_time_can_resume(runtime, mlflow, monkeypatch, tmp_path):
     (trace := tmp_path / "trace.csv").write_text("device,delay_ms\n" + "".join(f"{k},{k}\n" for k in range(6)))
     options = experiment({"devices.delays": {"type": "trace", "path": str(trace)}})
     with monkeypatch.context() as patch:
@@ -54,8 +54,9 @@ def test_after_a_full_disk_one_process_at_a_time_can_resume(runtime, mlflow, mon
         experiment_flow(options, run_id)
 
     trace.write_text(trace.read_text().replace("5,5", "5,5.0"))
-    summary = experiment_flow(options, run_id)
-    assert f"{trace} has changed since this run began" in caplog.text
+    with pytest.raises(InputError, match=f"another version of {trace}.*--edited-code"):
+        experiment_flow(options, run_id)
+    summary = experiment_flow(options, run_id, edited_code=True)
     assert summary.weights_sha256 == fedloom.simulate(options).weights_sha256
     assert list(logged_history(mlflow, run_id)["round"]) == [1, 2, 3]
 
@@ -73,21 +74,22 @@ def test_a_resume_with_no_round_left_removes_the_checkpoints_that_a_kill_spared(
     assert list(map(int, checkpoints.names())) == [3, 4]
 
 
-def test_a_resume_refuses_a_limit_that_is_past_and_warns_of_what_has_changed(runtime, caplog):
-    def options(rounds):
+def test_a_resume_refuses_a_limit_that_is_past_or_that_spends_more_privacy(runtime, caplog):
+    def options(rounds, epsilon=None):
         privacy = {"type": "central", "clipping_radius": 1.0, "target_epsilon": 5.0}
-        return experiment({"privacy": privacy, "stop.rounds": rounds})
+        return experiment({"privacy": privacy, "stop.rounds": rounds, "stop.epsilon": epsilon})
 
     run_id = experiment_flow(options(2)).run_id
     record = find_run(runtime.store, run_id)
     with pytest.raises(InputError, match="is at round 2, and would end at once"):
         experiment_flow(options(1), run_id)
+    with pytest.raises(InputError, match=r"would spend more than privacy.target_epsilon, 5\. Give stop.epsilon"):
+        experiment_flow(options(3), run_id)
     assert find_run(runtime.store, run_id) == record
 
     dataclasses.replace(record, platform=record.platform | {"device": "cuda"}).write(runtime.store)
-    assert experiment_flow(options(3), run_id).metrics["epsilon"] > 5
+    assert 5 < experiment_flow(options(100, epsilon=7), run_id).metrics["epsilon"] <= 7
     assert "began with device cuda and goes on with cpu" in caplog.text
-    assert "spend more than privacy.target_epsilon" in caplog.text
 
 
 def test_a_task_that_kills_every_worker_is_tried_again_and_then_named(runtime, monkeypatch):
@@ -135,5 +137,5 @@ def test_a_resume_that_is_refused_for_an_edited_model_changes_nothing(runtime, m
     before = stored()
     module.write_text(code.replace("8", "16"))
     with pytest.raises(InputError):
-        experiment_flow(experiment(model | {"stop.rounds": 5}), run_id)
+        experiment_flow(experiment(model | {"stop.rounds": 5}), run_id, edited_code=True)
     assert stored() == before

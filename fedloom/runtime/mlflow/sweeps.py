@@ -5,23 +5,29 @@ import io
 import math
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
-from mlflow import MlflowClient
 from mlflow.entities import Run as MlflowRun
 from mlflow.entities import RunTag
 
 from fedloom.core.errors import InputError, suggestion
-from fedloom.report.comparison import ENDED, Report, RunResult, SettingResult
+from fedloom.report.comparison import ENDED, Report, RunResult
 from fedloom.report.files import PAGE
 from fedloom.report.plots.style import COLOURS
 from fedloom.runtime.addresses import without_login
 from fedloom.runtime.callbacks import Status, Summary
 from fedloom.runtime.mlflow import pages
-from fedloom.runtime.mlflow.client import attach_files, call_mlflow, experiment_id, experiment_names, search
+from fedloom.runtime.mlflow.client import (
+    attach_files,
+    call_mlflow,
+    experiment_id,
+    experiment_names,
+    fetch_files,
+    search,
+)
 from fedloom.runtime.mlflow.pages import has_pages, mlflow_page
 from fedloom.runtime.mlflow.tracker import Tracker
 from fedloom.sweeps.cells import Cell
@@ -29,6 +35,8 @@ from fedloom.sweeps.record import SweepRecord
 
 SWEEP, SETTING, VARIANT, CELL, REPORT = (f"fedloom.{tag}" for tag in ("sweep", "setting", "variant", "cell", "report"))
 TRIAL = "fedloom.trial"
+OUTDATED = "fedloom.outdated"
+"""Why a run no longer stands for its cell. It is empty if the run does again."""
 NOTE = "mlflow.note.content"
 _IN_VIEW = "mlflow.fedloom.view"  # the UI hides tags that start so
 _RECORD = "sweep.json"
@@ -38,11 +46,6 @@ _LONGEST_NOTE = 5000
 def status_of(run: MlflowRun) -> str:
     """A run's status. One that MLflow shows as running is unfinished: its process may have been killed."""
     return "unfinished" if run.info.status == "RUNNING" else str(run.data.tags.get("fedloom.status", "unfinished"))
-
-
-def _data_options(runs: Iterable[MlflowRun]) -> str:
-    """The `data` options of a setting's runs as one text, for a record of format 1, which does not have them."""
-    return str(sorted({param for run in runs for param in run.data.params.items() if param[0].startswith("data.")}))
 
 
 class TrackedSweep:
@@ -72,12 +75,17 @@ class TrackedSweep:
         if changed := [RunTag(*tag) for tag in tags.items() - run.data.tags.items()]:
             call_mlflow(self.uri, lambda client: client.log_batch(run.info.run_id, tags=changed))
 
+    def candidates(self) -> list[MlflowRun]:
+        """The runs that may stand for their cells: first those that have ended, and the latest first."""
+        runs = sorted(self._tagged(CELL), key=lambda run: status_of(run) not in ENDED)
+        # `fedloom resume` with --set or --edited-code has made a run another experiment than its cell's.
+        return [run for run in runs if not any(tag.startswith("extended.") for tag in run.data.tags)]
+
     def runs(self) -> dict[str, MlflowRun]:
         """Each cell's run by the cell's identity: the one that ended, or else the latest."""
         runs: dict[str, MlflowRun] = {}
-        for run in sorted(self._tagged(CELL), key=lambda run: status_of(run) not in ENDED):
-            # `fedloom resume --set` has made it another experiment than its cell's.
-            if not any(tag.startswith("extended.") for tag in run.data.tags):
+        for run in self.candidates():
+            if not run.data.tags.get(OUTDATED):
                 runs.setdefault(run.data.tags[CELL], run)
         return runs
 
@@ -95,12 +103,12 @@ class TrackedSweep:
 
     def history(self, run: MlflowRun) -> pd.DataFrame:
         """The history of a run that has ended, or of a trial that was paused."""
-        if not (content := self._download(run_id := run.info.run_id, "history.csv")):
+        if not (content := self.download(run_id := run.info.run_id, "history.csv")):
             raise InputError(f"MLflow's run {run_id} has lost its history.csv. Delete the run there, and sweep again.")
         return pd.read_csv(io.BytesIO(content))
 
     def record(self) -> SweepRecord:
-        content = self._download(self._report_id, _RECORD) if self._report_id else None
+        content = self.download(self._report_id, _RECORD) if self._report_id else None
         return SweepRecord.parse(content) if content else SweepRecord(name=self.name)
 
     def save_record(self, record: SweepRecord) -> None:
@@ -113,22 +121,14 @@ class TrackedSweep:
         call_mlflow(self.uri, lambda client: client.set_experiment_tag(self.experiment_id, pages.view_tag(view), saved))
 
     def report(self) -> Report:
-        record, runs = self.record(), self.runs()
-        if not record.rows:
-            raise InputError(f"The sweep '{self.name}' has no record of its cells. Run it again with `fedloom sweep`.")
-        rows = [
-            SettingResult(
-                row.name,
-                [self._run(seed, runs.get(cell)) for seed, cell in row.cells.items()],
-                row.variant,
-                row.baselines,
-                row.point,
-                row.data or _data_options(runs[cell] for cell in row.cells.values() if cell in runs),
-                row.search,
-            )
-            for row in record.rows
-        ]
-        return Report(self.name, rows, record.target, record.stops_at_target, record.report)
+        runs = self.runs()
+        return self.record().comparison(lambda seed, cell: self._run(seed, runs.get(cell)))
+
+    def download(self, run_id: str, name: str) -> bytes | None:
+        """The content of a run's artifact, if it has one of that name."""
+        with tempfile.TemporaryDirectory() as folder:
+            fetched = fetch_files(self.uri, run_id, [name], Path(folder))
+            return fetched[name].read_bytes() if fetched else None
 
     def attach(self, files: Mapping[str, bytes], note: str | None = None) -> None:
         """Attach files to the report's run, and show `note` as its description."""
@@ -176,13 +176,4 @@ class TrackedSweep:
             return RunResult(seed, "not run", pd.DataFrame())
         run_id, status = run.info.run_id, status_of(run)
         history = self.history(run) if status in ENDED else pd.DataFrame()
-        return RunResult(seed, status, history, run_id, self.page(f"runs/{run_id}"))
-
-    def _download(self, run_id: str, name: str) -> bytes | None:
-        def download(client: MlflowClient) -> bytes | None:
-            if name not in (artifact.path for artifact in client.list_artifacts(run_id)):
-                return None
-            with tempfile.TemporaryDirectory() as folder:
-                return Path(client.download_artifacts(run_id, name, folder)).read_bytes()
-
-        return call_mlflow(self.uri, download)
+        return RunResult(seed, status, history, run_id, self.page(f"runs/{run_id}"), run.data.params)

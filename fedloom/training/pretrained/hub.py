@@ -5,12 +5,13 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
+from fedloom.core import reads
 from fedloom.core.environment import switch_telemetry_off
 from fedloom.core.errors import InputError
 from fedloom.training.isolation import isolated
@@ -45,6 +46,12 @@ class Repository:
     revision: str | None = None
     option: str = "model.name"
     """The option that names it, for messages."""
+    content: tuple[str, ...] = field(init=False, repr=False)
+    """The hashes of a folder's files, so that one which is saved anew is not taken for what was loaded before."""
+
+    def __post_init__(self) -> None:
+        files = reads.files_in(self.name) if Path(self.name).is_absolute() else []
+        object.__setattr__(self, "content", tuple(map(reads.content_hash, files)))
 
     def pinned(self) -> Self:
         """The same files, with the commit that the revision now stands for."""

@@ -1,0 +1,264 @@
+"""Importing the user's modules from given sources, so that the code which runs is the code which was hashed.
+
+Python keeps a module for as long as the process lasts, whatever becomes of its file. One that fedloom imported is
+imported anew after an edit. One that the user imported is theirs to reload, and is refused until they have.
+"""
+
+import ast
+import contextlib
+import functools
+import importlib
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType, MappingProxyType, ModuleType
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import psutil
+
+from fedloom.core import reads
+from fedloom.core.errors import InputError
+from fedloom.core.object_hash import ObjectHash
+from fedloom.core.sources import Source
+
+lock = threading.RLock()
+"""Whoever changes `sys.modules` or `sys.path` holds this."""
+
+_READS = re.compile(rb"\b(open|read\w*|\w*load\w*|genfromtxt)\(")
+# The system gives a process's start to within a second.
+_STARTED = psutil.Process().create_time() - 1
+
+
+class _Origin(NamedTuple):
+    """What a module in memory was run from."""
+
+    source: Source
+    spec: ModuleSpec | None
+    """A reload gives the module another."""
+    is_ours: bool
+    """Whether fedloom imported it."""
+
+
+_origins: WeakKeyDictionary[ModuleType, _Origin] = WeakKeyDictionary()
+_doubted: WeakSet[ModuleType] = WeakSet()
+_served: ContextVar[MappingProxyType[str, Source]] = ContextVar("served", default=MappingProxyType({}))
+_served_for_good: dict[str, Source] = {}
+
+
+@contextlib.contextmanager
+def serving(sources: Iterable[Source]) -> Iterator[None]:
+    """Have these modules imported from these texts, whatever their files hold."""
+    by_name = {source.name: source for source in reversed(list(sources))}
+    _start_serving(by_name.values())
+    token = _served.set(MappingProxyType(_served.get() | by_name))
+    try:
+        yield
+    finally:
+        _served.reset(token)
+
+
+def install(sources: Sequence[Source]) -> None:
+    """On a worker: have these modules be the driver's versions from now on."""
+    with lock:
+        _start_serving(sources)
+        _served_for_good.update({source.name: source for source in sources})
+        others = set()
+        for source in sources:
+            module = sys.modules.get(source.name)
+            if not module:
+                continue
+            if not _origin(module) and is_on_disk(source) and not _was_touched(source.path):
+                _origins[module] = _Origin(source, module.__spec__, is_ours=True)
+            origin = _origin(module)
+            if not origin or origin.source.text != source.text:
+                others.add(source.name)
+        _take_out(_with_dependents(others))
+
+
+def forget_outdated() -> None:
+    """On a worker: drop the modules that have read a file which has changed since. They may have kept its content."""
+    with lock:
+        files = reads.forget_changed(lambda function: True)
+        _take_out(_with_dependents({origin.source.name for origin in _origins.values() if origin.source.path in files}))
+
+
+def refresh(sources: Sequence[Source]) -> bool:
+    """Leave no other version of these modules in `sys.modules`. Returns whether a file that they read has changed."""
+    paths = {source.path for source in sources}
+    readers = reads.forget_changed(lambda function: function.file in paths)
+    outdated = set()
+    for source in filter(_is_loaded, sources):
+        origin = _origin(sys.modules[source.name])
+        if source.path in readers or (origin and origin.source.text != source.text):
+            outdated.add(source.name)
+    for name in _with_dependents(outdated):
+        origin = _origins.pop(sys.modules[name], None)
+        if origin and origin.is_ours and origin.spec is sys.modules[name].__spec__:
+            _take_out([name])
+        else:
+            _doubted.add(sys.modules[name])
+    unknown = [source for source in filter(_is_loaded, sources) if not _origin(sys.modules[source.name])]
+    if unknown:
+        _adopt(unknown, sources)
+    return bool(readers)
+
+
+@contextlib.contextmanager
+def set_aside(names: Iterable[str]) -> Iterator[None]:
+    """Hide these modules, so that they are imported anew, and put them back afterwards."""
+    names = sorted(set(names))
+    with lock:
+        hidden = _take_out(names)
+    try:
+        yield
+    finally:
+        with lock:
+            _take_out(names)
+            sys.modules.update(hidden)
+            for name, module in hidden.items():
+                package, _, child = name.rpartition(".")
+                if package in sys.modules and not hasattr(sys.modules[package], child):
+                    setattr(sys.modules[package], child, module)
+
+
+def is_on_disk(source: Source) -> bool:
+    """Whether a module's file still holds this text."""
+    try:
+        return Path(source.path).read_bytes() == source.text
+    except OSError:
+        return False
+
+
+def _adopt(unknown: list[Source], sources: Sequence[Source]) -> None:
+    """Accept modules that the user imported, if they are what their files would give now."""
+    modules = [sys.modules[source.name] for source in unknown]
+    is_in_doubt = any(module in _doubted for module in modules) or any(_was_touched(each.path) for each in sources)
+    if is_in_doubt or any(map(_may_read_at_import, unknown)):
+        edited = _unlike_their_files(unknown, sources, is_in_doubt)
+        if edited:
+            raise InputError(
+                f"Your program imported {', '.join(edited)} before a change to its code, or to a file that it reads, "
+                "so the old code would run. Restart Python, or call importlib.reload on each in that order."
+            )
+    for source, module in zip(unknown, modules, strict=True):
+        _origins[module] = _Origin(source, module.__spec__, is_ours=False)
+        _doubted.discard(module)
+
+
+def _unlike_their_files(unknown: list[Source], sources: Sequence[Source], is_in_doubt: bool) -> list[str]:
+    """The modules that differ from a trial import of them. That also shows which files they read as they load."""
+    in_memory = {source.name: sys.modules[source.name] for source in reversed(unknown)}
+    paths = {source.path for source in sources}
+    own = [source.name for source in sources if _is_loaded(source) or source.name not in sys.modules]
+    with set_aside(own):
+        try:
+            fresh = {name: importlib.import_module(name) for name in in_memory}
+        except Exception:
+            if is_in_doubt:
+                raise
+            return []  # Some modules cannot be run twice, and nothing says that these have changed.
+        files = reads.read_by(lambda function: function.file in paths, [reads.log()])
+        if not is_in_doubt and not any(map(_was_touched, files)):
+            return []
+        expected = {name: _content(module) for name, module in fresh.items()}
+    hashes = {name: _content(module) for name, module in in_memory.items()}
+    for module in in_memory.values():
+        ObjectHash(module, with_tensors=False).clear_caches()
+    return [name for name in in_memory if hashes[name] != expected[name]]
+
+
+def _content(module: ModuleType) -> str:
+    """A hash of a module's own members. A package's modules are left out, since they come as they are imported."""
+    members = {name: each for name, each in vars(module).items() if not isinstance(each, ModuleType)}
+    return ObjectHash([each for each in sorted(members.items()) if not each[0].startswith("__")]).hexdigest
+
+
+def _may_read_at_import(source: Source) -> bool:
+    if not _READS.search(source.text):
+        return False
+    statements = [
+        each for each in ast.parse(source.text).body if isinstance(each, ast.Assign | ast.AnnAssign | ast.With)
+    ]
+    return any(isinstance(node, ast.Call) for statement in statements for node in ast.walk(statement))
+
+
+def _was_touched(path: str) -> bool:
+    """Whether a file may have changed since this process began."""
+    try:
+        return Path(path).stat().st_ctime > _STARTED
+    except OSError:
+        return False
+
+
+def _is_loaded(source: Source) -> bool:
+    return getattr(sys.modules.get(source.name), "__file__", None) == source.path
+
+
+def _origin(module: ModuleType) -> _Origin | None:
+    origin = _origins.get(module)
+    return origin if origin and origin.spec is module.__spec__ else None
+
+
+def _with_dependents(names: set[str]) -> set[str]:
+    """These modules, and all that import them, directly or not: those hold on to their classes and functions."""
+    loaded = [each.source for module, each in list(_origins.items()) if sys.modules.get(each.source.name) is module]
+    names = names & sys.modules.keys()
+    while True:
+        more = {source.name for source in loaded if names.intersection(source.imports)} - names
+        if not more:
+            return names
+        names |= more
+
+
+def _take_out(names: Iterable[str]) -> dict[str, ModuleType]:
+    taken = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    for name, module in taken.items():
+        # `from package import module` would still find it there.
+        package, _, child = name.rpartition(".")
+        if package in sys.modules and vars(sys.modules[package]).get(child) is module:
+            delattr(sys.modules[package], child)
+    return taken
+
+
+def _start_serving(sources: Iterable[Source]) -> None:
+    reads.watch(source.path for source in sources)
+    _add_finder()
+
+
+@functools.cache
+def _add_finder() -> None:
+    sys.meta_path = [_Finder(), *sys.meta_path]  # A new list, since another thread may be walking the old one.
+
+
+class _Finder:
+    """Finds the modules that are being served, ahead of Python's own search."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        served = _served_for_good | _served.get()
+        if name in served and not target:
+            return spec_from_file_location(name, served[name].path, loader=_Loader(served[name]))
+        holds_some = any(each.startswith(f"{name}.") for each in served)
+        if holds_some and not PathFinder.find_spec(name, path):  # a folder without __init__.py, which is not here
+            return ModuleSpec(name, None, is_package=True)
+        return None
+
+
+class _Loader(SourceFileLoader):
+    """Runs a module's given text. It uses no bytecode, which is judged stale by whole seconds."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.name, source.path)
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._source.text, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        _origins[module] = _Origin(self._source, module.__spec__, is_ours=True)
+        super().exec_module(module)
