@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from fedloom.core.errors import first_few
 from fedloom.report.comparison import Report, SettingResult
 from fedloom.report.statistics import estimate
+from fedloom.report.text_table import listed
 from fedloom.report.units import CLIENTS_PER_ROUND, Unit, unit_of
 
 BUDGETS = (CLIENTS_PER_ROUND, "client_epochs", "bytes")
@@ -45,9 +45,9 @@ def sentences(report: Report, budgets: Sequence[str], rows: Mapping[str, Sequenc
         for name in sorted(filter(amounts.get, amounts), key=amounts.__getitem__):
             ends = dict.fromkeys(map(shown_in.number, (amounts[name][0], amounts[name][-1])))
             names.setdefault(" to ".join(ends), []).append(name)
-        parts = [f"{amount} for {first_few(each)}" for amount, each in names.items()]
-        listed = "; ".join(parts) if len(parts) <= _MOST_LISTED else f"from {parts[0]}, up to {parts[-1]}"
-        yield f"{shown_in.title}: {listed}."
+        parts = [f"{amount} for {listed(each)}" for amount, each in names.items()]
+        account = "; ".join(parts) if len(parts) <= _MOST_LISTED else f"from {parts[0]}, up to {parts[-1]}"
+        yield f"{shown_in.title}: {account}."
 
 
 def _known(settings: Sequence[SettingResult], budget: str) -> list[float]:

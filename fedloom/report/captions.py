@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from fedloom.core.errors import first_few, suggestion
+from fedloom.core.errors import suggestion
 from fedloom.options.columns import used_column
 from fedloom.report import budgets
 from fedloom.report.comparison import Obstacle, Report, SettingResult, by_data
 from fedloom.report.statistics import Estimate
+from fedloom.report.text_table import listed
 from fedloom.report.units import is_running_total, unit_of
 
 _REASONS: dict[Obstacle, str] = {
@@ -102,7 +103,7 @@ def _named(report: Report, settings: Sequence[SettingResult]) -> str:
     chosen = {each.name for each in settings}
     partly = {each.variant for each in report.settings if each.logged and each.name not in chosen}
     names = (each.variant if each.variant and each.variant not in partly else each.name for each in settings)
-    return first_few(dict.fromkeys(names), 12)
+    return listed(dict.fromkeys(names))
 
 
 def advice(report: Report) -> list[str]:

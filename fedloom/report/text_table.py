@@ -1,13 +1,17 @@
 """A table as plain text, which each format then escapes and lays out in its own way."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rich.cells import cell_len
+
+from fedloom.core.errors import first_few
 
 Place = tuple[int, int]
 """A cell's row and column."""
 
 _GAP = 3
+_MOST_NAMED = 10
 _UNWRAPPED = 10
 """A heading up to this long stays on one line."""
 
@@ -45,3 +49,8 @@ class TextTable:
         cells = [row[column] for row in self.rows]
         pieces = [*self.header[column].split(), *(" ".join(cells).split() if wrap else cells)]
         return max([min(cell_len(self.header[column]), _UNWRAPPED), *map(cell_len, pieces)])
+
+
+def listed(names: Iterable[str]) -> str:
+    """The names of some rows, for a caption. One that has a comma is put in brackets, to tell it from two."""
+    return first_few((f"({name})" if "," in name else name for name in names), _MOST_NAMED)
