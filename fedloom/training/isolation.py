@@ -92,7 +92,7 @@ def set_generator_state(state: Tensor, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def watching_draws() -> Iterator[list[str]]:
-    """Gives a list that, once the block ends, names the generators outside torch that it drew from, or the clock.
+    """Gives a list that, once the block ends, names what it drew from outside torch: a generator, the clock or a file.
 
     Python's are watched by this thread's calls and not by their state, since other threads draw from them too.
     Draws during an import do not count: they would make the answer depend on what the process has done before.
@@ -119,15 +119,19 @@ def watching_draws() -> Iterator[list[str]]:
 
 
 def _source_of_draws(function: object, caller: FrameType) -> str | None:
-    """The name of what a built-in function reads, if that gives another value at each call."""
+    """The name of what a built-in function uses, if that may be different at each call."""
     owner = getattr(function, "__self__", None)
     if isinstance(owner, random.Random):
         return "Python's random generator"
     if function is os.urandom:
         return "the system's random generator"
-    # Libraries read the clock for their logs.
+    if function is os.putenv:
+        return "the environment"
     is_clock = owner is time or owner is datetime.datetime
-    return "the clock" if is_clock and not _is_librarys(caller.f_code.co_filename) else None
+    # Libraries use both for their logs.
+    if (is_clock or function is open) and not _is_librarys(caller.f_code.co_filename):
+        return "the clock" if is_clock else "a file"
+    return None
 
 
 def _is_librarys(file: str) -> bool:

@@ -22,7 +22,6 @@ Texts = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 _USUAL_CONTEXT = 512
 _TEXTS_AT_ONCE = 1024
-_ONE_TOKEN = "a"
 # Every call sets a tokenizer's truncation, so threads cannot share one.
 _tokenizing = threading.Lock()
 
@@ -93,8 +92,7 @@ class TextEncoder:
         openings = [self._opening(prompt) for prompt in prompts]
         wholes = self._unfinished(list(map(self._whole, prompts, openings, responses)))
         for start, whole in zip(self._starts(openings), wholes, strict=True):
-            shared = min(len(start), len(whole) - 1)
-            boundary = int(np.append(start[:shared] == whole[:shared], False).argmin())
+            boundary = _shared_length(start, whole[:-1])
             yield whole[:boundary], whole[boundary:]
 
     def _opening(self, prompt: str) -> str:
@@ -111,17 +109,20 @@ class TextEncoder:
 
     def _starts(self, texts: Sequence[str]) -> Iterator[Array]:
         """The ids of texts as they are when more follows. White space at the end may belong to the next word."""
-        is_open = [text[-1].isspace() for text in texts]
-        followed = [text + _ONE_TOKEN * each for text, each in zip(texts, is_open, strict=True)]
-        for ids, is_followed in zip(self._unfinished(followed), is_open, strict=True):
-            yield ids[:-1] if is_followed else ids
+
+        def followed_by(word: str) -> Iterator[Array]:
+            return self._unfinished([text + word if text[-1].isspace() else text for text in texts])
+
+        # Two words, since a tokenizer may begin one of them with a lone space.
+        for text, one, other in zip(texts, followed_by("a"), followed_by("the"), strict=True):
+            yield one[: _shared_length(one[:-1], other[:-1])] if text[-1].isspace() else one
 
     def _unfinished(self, texts: Sequence[str]) -> Iterator[Array]:
         """The ids of texts, with the tokenizer's own tokens before them but not after. A chat has its template's."""
         if self.is_chat:
             return self._ids(texts, add_special_tokens=False)
-        (bare,) = self._ids([_ONE_TOKEN], add_special_tokens=False)
-        (framed,) = self._ids([_ONE_TOKEN])
+        (bare,) = self._ids(["a"], add_special_tokens=False)
+        (framed,) = self._ids(["a"])
         appended = framed.tolist()[::-1].index(bare[-1])
         return (ids[: len(ids) - appended] for ids in self._ids(texts))
 
@@ -183,6 +184,12 @@ def _tokenizer_repository(source: TextTable, model: Model) -> Repository:
             "input_ids and attention_mask, together with data.source.tokenizer."
         )
     return Repository(source.tokenizer, option="data.source.tokenizer")
+
+
+def _shared_length(one: Array, other: Array) -> int:
+    """How many ids two rows have in common at their start."""
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] == other[:length], False).argmin())
 
 
 def _without_middle(ids: Array, most: int) -> Array:

@@ -77,7 +77,7 @@ class FixedState:
             if isinstance(place, LayerAttributes):
                 for key in place.changed():
                     if _is_left_tensor(place, key):
-                        place.owner[key] = _spoiled(place.name + key)
+                        vars(place.owner)[key] = _spoiled(place.name + key)
 
     def is_reached_by(self, function: object) -> bool:
         """Whether a function can get at the module or at its tensors, other than by its arguments."""
@@ -126,7 +126,7 @@ def keeps_state(name: str, who: str = "the model") -> str:
 
 
 def _is_left_tensor(place: Names, key: str) -> bool:
-    return isinstance(place, LayerAttributes) and isinstance(place.owner.get(key), Tensor)
+    return isinstance(place, LayerAttributes) and isinstance(vars(place.owner).get(key), Tensor)
 
 
 def _spoiled(name: str) -> Tensor:

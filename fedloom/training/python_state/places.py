@@ -38,7 +38,7 @@ class Place(ABC):
 
 
 class Names(Place):
-    """Values by name, in a dict: an object's attributes or a module's globals. `name` is the prefix of their names."""
+    """Values by name in a dict, such as a module's globals. `name` is the prefix of their names."""
 
     def __init__(
         self, name: str, owner: Any, only: Collection[str] | None = None, without: frozenset[str] = frozenset()
@@ -57,6 +57,8 @@ class Names(Place):
 
     def changed(self) -> list[str]:
         """The names that were added, removed or given another value."""
+        if not self.saved and not self._values():
+            return []
         now = self.read()
         if now.keys() == self.saved.keys() and all(map(operator.is_, now.values(), self.saved.values())):
             return []
@@ -75,25 +77,29 @@ class Names(Place):
     def swap(self, old: object, new: object) -> None:
         self.saved = {key: new if value is old else value for key, value in self.saved.items()}
 
-    def _values(self) -> Mapping[str, Any]:
-        return self.owner  # type: ignore[no-any-return]
+    def _values(self) -> Any:
+        return self.owner
 
     def _set(self, key: str, value: object) -> None:
-        self.owner[key] = value
+        self._values()[key] = value
 
     def _delete(self, key: str) -> None:
-        del self.owner[key]
+        del self._values()[key]
 
 
-class LayerAttributes(Names):
+class Attributes(Names):
+    """The attributes of an object. Those of a `threading.local` are the current thread's."""
+
+    def _values(self) -> dict[str, Any]:
+        return vars(self.owner)
+
+
+class LayerAttributes(Attributes):
     """The attributes of one of the model's layers."""
 
 
-class ClassAttributes(Names):
+class ClassAttributes(Attributes):
     """The attributes of a class."""
-
-    def _values(self) -> Mapping[str, Any]:
-        return vars(self.owner)
 
     def _set(self, key: str, value: object) -> None:
         type.__setattr__(self.owner, key, value)
@@ -200,10 +206,15 @@ class TensorValues(Place):
         return not torch.allclose(now, self._saved, rtol=0, atol=0, equal_nan=True)
 
     def restore(self) -> None:
-        if self.has_changed():
-            if self._tensor.grad_fn:
-                self._tensor.detach_()
-            self._tensor.data = self._saved.clone()
+        if not self.has_changed():
+            return
+        tensor = self._tensor
+        if tensor.grad_fn:
+            tensor.detach_()
+        if (tensor.shape, tensor.dtype) == (self._saved.shape, self._saved.dtype) and all(tensor.stride()):
+            tensor.data.copy_(self._saved)
+        else:
+            tensor.data = self._saved.clone()
 
 
 class ArrayValues(Place):
@@ -215,7 +226,9 @@ class ArrayValues(Place):
         self._saved = array.copy()
 
     def has_changed(self) -> bool:
-        return self._array.tobytes() != self._saved.tobytes()
+        if self._array.dtype != object and np.array_equal(self._array, self._saved):
+            return False
+        return self._array.tobytes() != self._saved.tobytes()  # NaN equals nothing.
 
     def restore(self) -> None:
         if self.has_changed():
@@ -312,7 +325,9 @@ def _same(one: object, other: object) -> bool:
 
 
 def _differ(these: Collection[Any], those: Collection[Any]) -> bool:
-    return len(these) != len(those) or not all(map(_same, these, those))
+    if len(these) != len(those):
+        return True
+    return not all(map(operator.is_, these, those)) and not all(map(_same, these, those))
 
 
 def _position(iterator: Any) -> object:

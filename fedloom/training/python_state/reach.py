@@ -10,6 +10,7 @@ import importlib.util
 import io
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from types import (
@@ -97,7 +98,7 @@ class Reach:
                 if not is_global and not isinstance(value, random.SystemRandom):
                     self.generators.append(OwnGenerator(name, value))
             case np.ndarray():
-                if value.flags.writeable:
+                if value.flags.writeable and not isinstance(value, np.memmap):
                     self.places.append(places.ArrayValues(name, value))
                 self._follow_items(name, value.flat if value.dtype == object else ())
             case functools._lru_cache_wrapper():
@@ -114,17 +115,20 @@ class Reach:
         is_result = tensor.grad_fn is not None  # As the weight that weight_norm makes anew in each pass.
         if has_values and not is_result and id(tensor) not in self._travelling:
             self.places.append(places.TensorValues(name, tensor))
+        if vars(tensor):
+            self._add_names(places.Attributes(f"{name}.", tensor))
         for hook in (tensor._backward_hooks or {}).values():
             self._follow(name, hook)
 
     def _visit_layer(self, name: str, layer: nn.Module) -> None:
         prefix = f"{name}." if name else ""
         is_the_models = id(layer) in self._layers
-        kind = places.LayerAttributes if is_the_models else Names
-        self._add_names(kind(prefix, vars(layer), without=_TORCHS_OWN))
-        if staying := [key for key, each in layer._buffers.items() if id(each) not in self._travelling]:
-            self._add_names(Names(prefix, layer._buffers, staying))
-        for key, part in (layer._parameters | layer._buffers | layer._modules).items():
+        kind = places.LayerAttributes if is_the_models else places.Attributes
+        self._add_names(kind(prefix, layer, without=_TORCHS_OWN))
+        travelling = frozenset(key for key, each in layer._buffers.items() if id(each) in self._travelling)
+        self._add_names(Names(prefix, layer._buffers, without=travelling))
+        self._add_names(Names(prefix, layer._modules))
+        for key, part in (layer._parameters | layer._buffers).items():
             self._follow(prefix + key, part)
         for hooks in _HOOKS:
             for hook in getattr(layer, hooks).values():
@@ -145,7 +149,7 @@ class Reach:
         # A library's decorator gives its own function the name and the module of the user's.
         if not self._is_users(function.__globals__.get("__name__")):
             return
-        self._add_names(Names(f"{name}.", vars(function)))
+        self._add_names(places.Attributes(f"{name}.", function))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._follow(f"a default argument of {name}", default)
         used = _names_in(function.__code__)
@@ -210,7 +214,7 @@ class Reach:
         if not has_any or not (self._is_users(kind.__module__) or _holds_state(value)):
             return
         if isinstance(attributes, dict):
-            self._add_names(Names(f"{name}.", attributes))
+            self._add_names(places.Attributes(f"{name}.", value))
         if slots:
             self._add_names(places.Slots(f"{name}.", value, slots))
         self._follow(name, kind)
@@ -289,6 +293,8 @@ def _is_built_in_iterator(value: object) -> bool:
 def _holds_state(value: object) -> bool:
     """Whether a library's object is state: not a value, as a path is, nor a resource, as a logger or a writer is."""
     kind = type(value)
+    if kind is threading.local:
+        return True
     if kind.__hash__ is not None and kind.__eq__ is not object.__eq__:
         return False
     try:
