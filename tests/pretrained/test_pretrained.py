@@ -13,10 +13,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.nn import functional
 
 import fedloom
+from fedloom.core.messages import ClientTask
 from fedloom.data.ragged import IGNORED
 from fedloom.options.loading import preflight
 from fedloom.storage.store import Store
@@ -159,7 +159,10 @@ def test_the_base_is_shared_by_every_copy_and_is_never_pickled_or_stored(options
     assert not any(each.detach().numpy().tobytes() in sent for each in base.values() if each.ndim == 2)
     assert not list(tmp_path.rglob("*.safetensors"))
     worker = pickle.loads(sent)
-    for other in worker.setup.module, worker.methods.borrow_module().module:
+    task = worker.with_local_data(ClientTask(0, *worker.setup.layout.read(worker.setup.module), sent_round=1))
+    with worker.training([task]):
+        (lent,) = worker.methods.run([task], lambda _, own: own.model(own.weights))
+    for other in worker.setup.module, lent:
         assert other is not module
         assert all(other.get_parameter(name) is each for name, each in base.items())
 
@@ -200,7 +203,8 @@ def test_it_composes_and_resumes_with_the_same_bits(overrides, options, tmp_path
     options = options("gpt", overrides)
     result, start = fedloom.simulate(options), tiny.start(options).model_store.state_dict()
     assert result.status == "finished"
-    assert np.isfinite(result.history["test_perplexity"]).all()
+    is_personal = overrides.get("model.lora.aggregation") == "fedsa"
+    assert np.isfinite(result.history["personal_test_perplexity" if is_personal else "test_perplexity"]).all()
     assert not np.array_equal(tiny.flat(result.weights), tiny.flat(start))
     assert tiny.resumed(options, 1, tmp_path).weights_sha256 == result.weights_sha256
 
@@ -378,10 +382,103 @@ def test_an_unknown_name_and_no_network_each_get_their_message(options, tmp_path
     assert "Hugging Face cannot be reached" in refusal(f"http://127.0.0.1:{free_port()}")
 
 
-def test_small_pictures_get_a_warning(options, tmp_path, caplog):
-    for number in range(8):
-        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
-        Image.new("RGB", (80, 80), (number, 0, 0)).save(tmp_path / f"{number % 2}/{number}.png")
-    for side in 64, 32:
-        tiny.start(options("vit", {"data.source": {"type": "image", "path": tmp_path, "height": side, "width": side}}))
-        assert ("raise data.source.height" in caplog.text) == (side == 32)
+def test_pictures_are_not_shrunk_by_default_to_less_than_the_model_takes(options, folder, tmp_path):
+    shutil.copytree(folder / "vit", tmp_path / "large")
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 224, "width": 224}}
+    (tmp_path / "large/preprocessor_config.json").write_text(json.dumps(processor))
+    source = {"type": "image", "path": tmp_path}
+    with pytest.raises(fedloom.InputError, match=r"takes a side of 224\. Set height and width"):
+        preflight(options("vit", {"data.source": source, "model.name": tmp_path / "large"}))
+    preflight(options("vit", {"data.source": source | {"height": 32, "width": 32}, "model.name": tmp_path / "large"}))
+    preflight(options("vit", {"data.source": source}))
+
+
+@pytest.mark.parametrize("appends_end", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "chat", "opening", "target"),
+    [
+        ("say {q}: ", None, "say my cat: ", " the pets</s>"),
+        ("say {q}", None, "say my cat\n", "the pets</s>"),
+        ("say {q}\n\n", None, "say my cat\n\n", "the pets</s>"),
+        ("{q}", tiny_models.CHAT.replace(" [SEP] ", "</s>"), "user my cat</s>assistant ", " the pets</s>"),
+    ],
+)
+def test_a_row_has_the_tokens_of_its_whole_text(prompt, chat, opening, target, appends_end, options, tmp_path):
+    tokenizer = tiny_models.bytewise_tokenizer(appends_end)
+    tokenizer.chat_template = chat
+    tokenizer.save_pretrained(tmp_path / "own")
+    (file := tmp_path / "a.csv").write_text("q,response\n" + "my cat,the pets\n" * 4)
+    source = {"type": "instructions", "path": file, "prompt": prompt, "tokenizer": tmp_path / "own"}
+    given = options("gpt", {"data.source": source, "model": {"type": "python", "factory": "any:model"}})
+    encoder = encoder_for(given.data.source, given.model)
+    split, _ = encoder.encode_split(tiny.prepare(given.data, 0, Store.at()).train)
+    x, y = split.x[0], split.y[0]
+    whole = f"{'' if chat else '<s>'}{opening}the pets</s>"
+    assert [*x, y[-1]] == tokenizer(whole, add_special_tokens=False)["input_ids"]
+    assert tokenizer.decode(y[y != IGNORED]) == target
+    assert encoder.encode({"q": "my cat"})[0].tolist() == x[: (y == IGNORED).sum() + 1].tolist()
+
+
+def test_a_model_of_plain_text_goes_on_from_a_prompt_without_an_end_token(options, monkeypatch):
+    _, module = trained(options("gpt"))
+    monkeypatch.setattr(type(module.repository), "tokenizer", lambda _: tiny_models.tokenizer(is_encoder=True))
+    monkeypatch.setattr(module, "continuation", lambda ids, _: spelt(ids))
+    add_text_methods(module, None)
+    assert module.generate("my cat") == "[CLS] my cat"
+
+
+@pytest.mark.parametrize("model", ["gpt", "chat"])
+def test_a_language_models_head_is_its_output_layer_and_no_factor_of_lora(model, options):
+    head = "network.transformer.wte" if model == "gpt" else "network.lm_head"  # The first is tied to its output layer.
+    with pytest.raises(fedloom.InputError, match=f"the head, {head}, is frozen"):
+        tiny.start(options(model, {"client": "FedPer"}))
+    whole = tiny.start(options(model, {"client": "FedPer", "model.lora": None}))
+    assert whole.model_store.context.roles.local == {f"{head}.weight"}
+    assert fedloom.simulate(options(model, {"client": "MOON"})).status == "finished"
+
+
+class ComparingFeatures(fedloom.Client):
+    def train(self, task):
+        model = task.model(task.weights).eval()
+        outputs, together = task.features(model, next(task.rows())[0])
+        alone = torch.cat([task.features(model, inputs)[1] for inputs, _ in task.rows(1)])
+        torch.testing.assert_close(together, alone)
+        torch.testing.assert_close(model.network.score(together), outputs)
+        return task.fit(task.weights)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"strategy": {"type": "FedProto"}},
+        {"client": "MOON"},
+        {"client": {"type": "python", "factory": f"{__name__}:ComparingFeatures"}},
+    ],
+)
+def test_a_decoder_that_classifies_has_one_vector_of_features_a_row(method, options, folder):
+    assert fedloom.simulate(options("bert", {"model.name": folder / "gpt"} | method)).status == "finished"
+
+
+class AroundPretrained(torch.nn.Module):
+    """A user's own model around one of transformers, which is loaded in evaluation mode."""
+
+    def __init__(self, spec, path, trains):
+        import transformers
+
+        super().__init__()
+        self.body = transformers.AutoModel.from_pretrained(path, hidden_dropout_prob=0.1).requires_grad_(trains)
+        self.out = torch.nn.Linear(16, spec.outputs)
+
+    def forward(self, input_ids, attention_mask):
+        return self.out(self.body(input_ids, attention_mask).last_hidden_state[:, 0])
+
+
+def test_the_mode_in_which_transformers_loads_is_refused_only_for_a_frozen_body(options, folder):
+    def start(trains):
+        args = {"path": str(folder / "bert"), "trains": trains}
+        model = {"type": "python", "factory": f"{__name__}:AroundPretrained", "args": args}
+        return tiny.start(options("bert", {"model": model, "data.source.tokenizer": folder / "bert"}))
+
+    tiny.run_rounds(start(trains=True))
+    with pytest.raises(fedloom.InputError, match="evaluation mode"):
+        start(trains=False)

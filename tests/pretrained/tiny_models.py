@@ -29,6 +29,25 @@ def tokenizer(is_encoder):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
 
+def bytewise_tokenizer(appends_end):
+    """As GPT-2's, it joins a space to the word after it. It puts `<s>` before a text, and may put `</s>` after."""
+    import tokenizers
+    import transformers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    words = ["say", "my", "cat", "the", "pets"]  # No word starts with a, so " a" is two tokens.
+    inner.train_from_iterator([*words, *(f" {word}" for word in words), "\n\n"], trainer)
+    frame = "<s> $A </s>" if appends_end else "<s> $A"
+    inner.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=[("<s>", 0), ("</s>", 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
+
+
 def save_all(folder):
     """Save each model under its name in `folder`, with texts.csv and pairs.jsonl. No model has dropout."""
     import transformers as t
