@@ -7,6 +7,8 @@ import numpy as np
 
 from fedloom.core.numeric import Array
 
+Coding = Literal["signs", "one_hot"]
+
 _USUAL_SIZES = (0.01, 100)
 """Between these mean sizes, a regression's targets train well as they are."""
 
@@ -27,7 +29,7 @@ class TargetForm:
 
     shape: tuple[int, ...] | None = None
     """The shape of one row's target, where it is not the stored one."""
-    coding: Literal["signs", "one_hot"] | None = None
+    coding: Coding | None = None
     """Whether no and yes were −1 and 1, or each class was a one-hot row."""
     floats: bool = False
     """Whether classes were floats."""

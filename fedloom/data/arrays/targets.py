@@ -11,7 +11,7 @@ import numpy as np
 from fedloom.core.numeric import Array
 from fedloom.data.dataset import Data, Rows, TaskType, numbered
 from fedloom.data.io import limits
-from fedloom.data.target_form import SIGN_LABELS, TargetForm, are_signs
+from fedloom.data.target_form import SIGN_LABELS, Coding, TargetForm, are_signs
 
 _MAX_CLASSES_AS_FLOATS = 20
 
@@ -54,7 +54,7 @@ def form_of(y: Array, task: TaskType) -> TargetForm:
     shape = y.shape[1:]
     if task == "next_token":
         return TargetForm()
-    coding = "signs" if task != "regression" and are_signs(y) else None
+    coding: Coding | None = "signs" if task != "regression" and are_signs(y) else None
     if task != "classification":
         return TargetForm(None if len(shape) == 1 else shape, coding)
     if shape not in ((), (1,)):
