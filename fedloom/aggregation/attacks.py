@@ -25,6 +25,8 @@ Trained = Sequence[tuple[ClientTask, ClientResult]]
 # The client that `mimic` repeats, by its name in measurements, in thresholds and in the state.
 _MIMICKED = "mimicked_client"
 _ROWS_TO_TRY = 256
+# A share of the range of an image's values.
+_FAINT = 0.02
 _LEAKS_HONEST_UPDATES = (
     ("privacy: central", "privacy.noise_scale"),
     "attackers would pass on honest updates that have no noise yet, so no ε would hold",
@@ -301,11 +303,15 @@ class Attack(CountingStage):
         if not isinstance(backdoor, Backdoor):
             return
         rows = x[:: -(-len(x) // _ROWS_TO_TRY)]
-        is_unchanged = (backdoor.with_trigger(rows, self._spec, self._divisor) == rows).reshape(len(rows), -1).all(1)
+        changes = np.abs(backdoor.with_trigger(rows, self._spec, self._divisor) - rows.astype(np.float64))
+        # Only an image's values all have one scale, on which a change can be too faint.
+        is_image = rows.ndim > 2 and not self._spec.vocabulary
+        faint = _FAINT * (float(rows.max()) - float(rows.min())) if is_image else 0
+        is_unchanged = changes.reshape(len(rows), -1).max(axis=1) <= faint
         if is_unchanged.mean() > 0.5:
             raise InputError(
                 f"attack.trigger_value is {backdoor.trigger_value:g}, which {is_unchanged.mean():.0%} of the inputs "
-                "already hold in the trigger's place, so there would be no backdoor. Give a value that stands out."
+                "already hold in its place, or nearly, so there would be no backdoor. Give a value that stands out."
             )
 
     def _flipped(self, y: Array) -> Array:

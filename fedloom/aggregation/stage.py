@@ -26,7 +26,6 @@ class RunPlan:
     """The most uploads that one client can make in a round."""
     fraction: float = 1.0
     """The share of the clients that a round needs."""
-    over_selection: float = 1.0
     draws_uniformly: bool = True
     """If not, a client may be chosen in every round, and sampling amplifies no privacy."""
     among_peers: bool = False

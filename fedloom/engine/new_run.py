@@ -20,7 +20,7 @@ def check_new_run(
     pipeline: Pipeline,
     shards: Shards,
     duration_us: Callable[[int], int],
-    trains_when_sent: bool = False,
+    trains_when_sent: bool,
 ) -> None:
     """Raise InputError if the strategy or a stage could not do what its options say, with these clients.
 

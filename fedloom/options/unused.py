@@ -1,10 +1,10 @@
 """Finding the options that are set and cannot change the run, from what each section declares."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from fedloom.core.errors import InputError
-from fedloom.core.options import Options, Unused
+from fedloom.core.options import Options
 from fedloom.options.compatibility import as_written, settings_in_use
 from fedloom.options.experiment import Experiment
 
@@ -16,8 +16,11 @@ def unused_options(options: Experiment, with_code: bool = False) -> dict[str, st
     """
     changed = _changed_options(options)
     in_use = settings_in_use(options)
+    declared = [(prefix, each) for prefix, section in options.sections() for each in section.unused()]
+    if with_code:
+        declared += [("strategy.", each) for each in options.strategy.unused_by_code(changed)]
     found: dict[str, str] = {}
-    for prefix, (names, reason, unless) in _declarations(options, with_code):
+    for prefix, (names, reason, unless) in declared:
         if in_use.keys().isdisjoint(unless):
             full_names = [prefix + name[1:] if name.startswith(".") else name for name in names]
             found = {changed[name]: reason for name in full_names if name in changed} | found
@@ -48,15 +51,6 @@ def refuse_unused(options: Experiment, is_own: Callable[[str], bool] = lambda na
     ]
     if mistakes:
         raise InputError("\n".join(mistakes))
-
-
-def _declarations(options: Experiment, with_code: bool) -> Iterator[tuple[str, Unused]]:
-    """Each declaration, with the prefix of the section that makes it."""
-    for prefix, section in options.sections():
-        for declaration in section.unused():
-            yield prefix, declaration
-    for declaration in options.strategy.unused_by_code() if with_code else ():
-        yield "strategy.", declaration
 
 
 def _changed_options(options: Experiment) -> dict[str, str]:

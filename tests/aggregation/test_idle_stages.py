@@ -29,15 +29,17 @@ class Pairs(fedloom.Strategy):
         self.schedule = fedloom.InRounds(2 / server.clients + 0.01)
 
 
-def on_white():
-    """Dark strokes on a white background, as FEMNIST has them."""
-    x = np.full((24, 1, 28, 28), 255, np.uint8)
+def strokes(background, ink):
+    """Images with one dot each, on a plain background."""
+    x = np.full((24, 1, 8, 8), background, np.float32)
     y = np.arange(24) % 2
-    x[np.arange(24), 0, y, 1] = 0
+    x[np.arange(24), 0, y, 1] = ink
     return fedloom.Data(train=(x, y), test=(x, y), clients=np.arange(24) // 4)
 
 
-ON_WHITE = {"data.source": {"factory": f"{__name__}:on_white"}, "attack": "backdoor"}
+BACKDOOR = {"data.source.factory": f"{__name__}:strokes", "attack": "backdoor"}
+ON_WHITE = BACKDOOR | {"data.source.args": {"background": 1, "ink": 0}}
+UNSCALED = BACKDOOR | {"data.source.args": {"background": 0, "ink": 255}}
 REFUSED = [
     (SECURE | BATCH_NORM, "running_mean learns from the data, and would be sent without masks"),
     (SECURE | BATCH_NORM | {"strategy": "Decentralized"}, "without masks"),
@@ -53,6 +55,11 @@ REFUSED = [
     ({"strategy": "FedAsync", "attack": "mimic"}, "one client trains at a time"),
     ({"attack": "a_little_is_enough"}, "needs two attackers that train together"),
     (ON_WHITE, "100% of the inputs already hold"),
+    (UNSCALED, "100% of the inputs already hold"),
+    (
+        INNER_PRODUCT | {"strategy": {"type": "FedBuff", "concurrency": 4}, "client": "FedSAM"},
+        "one client trains at a time",
+    ),
     (IN_PIECES, "no path from client 0 to client 2"),
 ]
 

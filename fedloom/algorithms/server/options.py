@@ -1,7 +1,7 @@
 """The options that several strategies have in common, and the conflicts that they share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, model_validator
@@ -79,8 +79,8 @@ class StrategyOptions(Options):
         if self.is_built_in and "own models" not in self.traits:
             yield Unused(("evaluation.own_models_on_all_rows",), "only Local and Decentralized have peers' models")
 
-    def unused_by_code(self) -> Iterator[Unused]:
-        """The unused options that only the user's code can tell."""
+    def unused_by_code(self, changed: Collection[str]) -> Iterator[Unused]:
+        """The unused options that only the user's code can tell. It is imported only if one is among `changed`."""
         yield from ()
 
 

@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Literal
 
 from fedloom.algorithms.server.base import Strategy
@@ -12,7 +12,8 @@ from fedloom.core import user_code
 from fedloom.core.errors import InputError
 from fedloom.core.options import Python, Unused
 
-_OF_FEDAVG = ("fraction_of_clients_per_round", "over_selection", "deadline_ms", "min_participants", "average_over")
+_OF_FEDAVG = tuple(f"strategy.{name}" for name in AveragingOptions.model_fields if name != "selection")
+_OWN_MODELS = "evaluation.own_models_on_all_rows"
 
 
 class PythonStrategyOptions(AveragingOptions, Python):
@@ -25,11 +26,14 @@ class PythonStrategyOptions(AveragingOptions, Python):
     def unused(self) -> Iterator[Unused]:
         yield from ()  # All depends on whose the schedule is.
 
-    def unused_by_code(self) -> Iterator[Unused]:
-        if not any(map(self.uses, _OF_FEDAVG)):
+    def unused_by_code(self, changed: Collection[str]) -> Iterator[Unused]:
+        if not any(name in changed for name in (*_OF_FEDAVG, _OWN_MODELS)):
             return
-        if _has_own_schedule(self._make()):
-            yield Unused(tuple(f".{name}" for name in _OF_FEDAVG), "your strategy sets its own schedule")
+        strategy = self._make()
+        if getattr(strategy.own_models, "__func__", None) is Strategy.own_models:
+            yield Unused((_OWN_MODELS,), "your strategy has no own_models")
+        if _has_own_schedule(strategy):
+            yield Unused(_OF_FEDAVG, "your strategy sets its own schedule")
         else:
             yield from super().unused()
 
