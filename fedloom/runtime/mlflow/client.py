@@ -24,8 +24,10 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from fedloom.core.environment import home, writable_home
 from fedloom.core.errors import InputError, RunError, explain_full_disk, require_room
+from fedloom.core.permissions import close_tree
 from fedloom.core.retry import retry
 from fedloom.runtime.addresses import home_database, without_login
+from fedloom.runtime.keys import is_of_up
 from fedloom.runtime.mlflow.artifact_root import artifact_root, require_reachable
 from fedloom.runtime.mlflow.database import prepare_database, turn_if_sqlite
 from fedloom.runtime.mlflow.login import use_key_of_up
@@ -203,7 +205,14 @@ def attach_files(uri: str, run_id: str, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
-        call_mlflow(uri, lambda client: client.log_artifacts(run_id, folder))
+        attach_folder(uri, run_id, Path(folder))
+
+
+def attach_folder(uri: str, run_id: str, folder: Path) -> None:
+    """Add a folder's files to a run's artifacts."""
+    if uri == home_database() or is_of_up(without_login(uri)):
+        close_tree(folder)  # MLflow copies them with their modes, and the home is private.
+    call_mlflow(uri, lambda client: client.log_artifacts(run_id, str(folder)))
 
 
 def fetch_files(uri: str, run_id: str, names: Iterable[str], folder: Path) -> dict[str, Path]:

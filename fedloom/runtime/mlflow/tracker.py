@@ -21,7 +21,7 @@ from fedloom.core.errors import InputError
 from fedloom.runtime.addresses import without_login
 from fedloom.runtime.callbacks import Status
 from fedloom.runtime.mlflow.bulk_metrics import log_metrics
-from fedloom.runtime.mlflow.client import call_mlflow, experiment_id, find_run, restore_run
+from fedloom.runtime.mlflow.client import attach_folder, call_mlflow, experiment_id, find_run, restore_run
 from fedloom.runtime.mlflow.pages import has_pages, mlflow_page
 
 _MLFLOW_STATUS = {"finished": "FINISHED", "diverged": "FAILED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -111,7 +111,7 @@ class Tracker:
         self._enqueue(lambda client: client.log_batch(self.run_id, tags=logged))
 
     def attach(self, folder: Path) -> None:
-        call_mlflow(self.uri, lambda client: client.log_artifacts(self.run_id, str(folder)))
+        attach_folder(self.uri, self.run_id, folder)
 
     def end(self, status: Status, reason: str, timeout_s: float | None = None) -> None:
         """Set the final status, and wait for every write, or for `timeout_s`: a resume logs what was left."""
