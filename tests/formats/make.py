@@ -53,8 +53,8 @@ def make(target, home):
 
     shutil.copytree(store.url, target, ignore=shutil.ignore_patterns(".*"))
     # Nothing of this machine stays in them.
-    for record in target.glob("runs/*/run.json"):
-        record.write_text(record.read_text().replace(tiny.__file__, tiny.__name__))
+    for record in target.glob("runs/*/*.json"):
+        record.write_text(record.read_text().replace(tiny.__file__, "tests/tiny.py"))
     for lease in target.glob("runs/*/lease/*"):
         lease.write_text(json.dumps(json.loads(lease.read_text()) | {"host": "laptop", "machine": "laptop"}))
     (target / "expected.json").write_text(json.dumps(expected))
