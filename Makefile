@@ -1,18 +1,26 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 TORCH := torch==$(shell sed -n 's/^torch==//p' constraints.txt)
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: demo test test-system lint docs benchmark install constraints
+.PHONY: demo demo-lowest demo-newest test test-system lint docs benchmark install constraints
 
 demo: install
 	$(BIN)/fedloom sweep examples/sweeps/stragglers.yaml
 
+# The demo from a wheel, on our lowest bounds or the newest releases. Each downloads gigabytes, so CI runs neither.
+demo-lowest: install
+	PATH="$$PATH:$(CURDIR)/$(BIN)" sh tests/demo_from_wheel.sh 3.11 lowest-direct
+
+demo-newest: install
+	PATH="$$PATH:$(CURDIR)/$(BIN)" sh tests/demo_from_wheel.sh $(NEWEST_PYTHON) highest
+
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not system"
 
-# Needs chromium, minio, docker-compose and PostgreSQL; a test whose program is missing is skipped.
+# Needs chromium, minio, docker-compose, openssl and PostgreSQL; a test whose program is missing is skipped.
 test-system: install
 	$(INSTALL) --no-deps dask-kubernetes==2026.3.0  # only for the schema of its DaskCluster
 	$(BIN)/pytest -q -n 2 --dist loadfile -m system
