@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedloom.data.dataset import Data
     from fedloom.engine.simulate import Result, simulate
     from fedloom.options.experiment import Experiment
+    from fedloom.runtime.dask.slurm import slurm_cluster
     from fedloom.runtime.mlflow.runs import list_runs
     from fedloom.training.client import Client
     from fedloom.training.local_task import LocalTask
@@ -50,6 +51,7 @@ __all__ = [
     "run",
     "run_sweep",
     "simulate",
+    "slurm_cluster",
 ]
 
 # Imported on first use, so that `fedloom --help` does not wait for torch.
@@ -62,6 +64,7 @@ _MODULES = {
     "api.runs": ["run"],
     "api.sweep_result": ["SweepResult"],
     "api.sweeps": ["run_sweep"],
+    "runtime.dask.slurm": ["slurm_cluster"],
     "runtime.mlflow.runs": ["list_runs"],
     "data.dataset": ["Data"],
     "engine.simulate": ["Result", "simulate"],
