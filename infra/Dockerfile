@@ -8,9 +8,9 @@ COPY constraints.txt /opt/fedloom/
 RUN pip install --no-cache-dir --constraint /opt/fedloom/constraints.txt --no-deps --index-url "${TORCH_INDEX}" torch
 
 COPY . /opt/fedloom
-RUN pip install --no-cache-dir --constraint /opt/fedloom/constraints.txt "/opt/fedloom[postgres]" \
+RUN pip install --no-cache-dir --constraint /opt/fedloom/constraints.txt "/opt/fedloom[auth,hf,postgres]" \
     && useradd --create-home --uid 1000 fedloom \
-    && install --directory --owner fedloom /data
+    && install --directory --owner fedloom --mode 700 /data /keys
 
 # Dask's own malloc settings hand memory back after every step, which slows training.
 ENV FEDLOOM_HOME=/data \

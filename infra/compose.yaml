@@ -24,12 +24,22 @@ x-s3-client: &s3-client
   <<: *s3-keys
   AWS_ENDPOINT_URL: http://s3:8333
 
+# Whoever reaches Dask can run code on it, and every account of the host can reach a container's ports.
+x-dask-tls: &dask-tls
+  DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION: "True"
+  DASK_DISTRIBUTED__COMM__TLS__CA_FILE: /keys/dask.pem
+  DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT: /keys/dask.pem
+  DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__CERT: /keys/dask.pem
+  DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT: /keys/dask.pem
+
 x-driver: &driver
-  <<: [*no-telemetry, *s3-client]
+  <<: [*no-telemetry, *s3-client, *dask-tls]
   PREFECT_API_URL: http://prefect:4200/api
   PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?set it in infra/.env}
   MLFLOW_TRACKING_URI: http://mlflow:5000
-  DASK_SCHEDULER_ADDRESS: tcp://scheduler:8786
+  MLFLOW_TRACKING_USERNAME: admin
+  MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?set it in infra/.env}
+  DASK_SCHEDULER_ADDRESS: tls://scheduler:8786
   FEDLOOM_STORE: s3://fedloom
   FEDLOOM_EXPERIMENTS: /experiments
   # Python modules that a deployment's options may name, separated by commas.
@@ -79,10 +89,12 @@ services:
     <<: *fedloom
     command: >-
       mlflow server --host 0.0.0.0 --port 5000 --workers 1 --artifacts-destination /data/artifacts
-      --allowed-hosts mlflow:5000,localhost:*,127.0.0.1:*
+      --app-name basic-auth --allowed-hosts mlflow:5000,localhost:*,127.0.0.1:*
     environment:
       <<: *no-telemetry
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg2://fedloom:${POSTGRES_PASSWORD:?}@postgres:5432/mlflow
+      MLFLOW_AUTH_ADMIN_PASSWORD: ${MLFLOW_PASSWORD:?}
+      MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_PASSWORD:?}
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
     volumes: ["mlflow:/data"]
     ports: ["127.0.0.1:5000:5000"]
@@ -98,6 +110,7 @@ services:
       <<: *no-telemetry
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://fedloom:${POSTGRES_PASSWORD:?}@postgres:5432/prefect
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
+      PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /data/ui
       PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE: "200"
@@ -109,16 +122,30 @@ services:
       <<: *health
       test: [CMD, python, -c, *probe, "http://127.0.0.1:4200/api/health"]
 
+  # Makes Dask's certificate and its key, the first time, and ends.
+  keys:
+    <<: *fedloom
+    restart: "no"
+    command: [sh, /infra/certificate.sh, /keys/dask.pem]
+    volumes:
+      - keys:/keys
+      - ./certificate.sh:/infra/certificate.sh:ro
+
   scheduler:
     <<: *fedloom
-    command: dask scheduler --host 0.0.0.0 --port 8786 --no-dashboard --dashboard-address 127.0.0.1:8787
+    command: >-
+      dask scheduler --host 0.0.0.0 --port 8786 --protocol tls --no-dashboard --dashboard-address 127.0.0.1:8787
+      --preload fedloom.runtime.dask.shared_scheduler
     environment:
+      <<: *dask-tls
       # How many workers may die under one task before the run goes back to its checkpoint.
       DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES: "10"
       DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING_INTERVAL: 100ms
       DASK_DISTRIBUTED__DIAGNOSTICS__COMPUTATIONS__MAX_HISTORY: "0"
-    # Whoever reaches this port can run code on the workers.
+    volumes: ["keys:/keys:ro"]
     ports: ["127.0.0.1:8786:8786"]
+    depends_on:
+      keys: {condition: service_completed_successfully}
     healthcheck:
       <<: *health
       test: [CMD, python, -c, *probe, "http://127.0.0.1:8787/health"]
@@ -127,12 +154,13 @@ services:
   worker:
     <<: *fedloom
     command: >-
-      dask worker tcp://scheduler:8786 --no-nanny --nthreads 1 --memory-limit 0
+      dask worker tls://scheduler:8786 --no-nanny --nthreads 1 --memory-limit 0
       --no-dashboard --dashboard-address 127.0.0.1:8790
     environment:
-      <<: *s3-client
+      <<: [*s3-client, *dask-tls]
       OMP_NUM_THREADS: "1"
       DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED: "false"
+    volumes: ["keys:/keys:ro"]
     deploy: {replicas: 2}
     depends_on: {scheduler: *healthy, s3: *healthy}
     healthcheck:
@@ -161,6 +189,7 @@ services:
       PREFECT_WORKER_WEBSERVER_PORT: "8080"
     volumes:
       - driver:/data
+      - keys:/keys:ro
       - ${FEDLOOM_EXPERIMENTS:-./experiments}:/experiments:ro
     depends_on:
       setup: {condition: service_completed_successfully}
@@ -175,3 +204,4 @@ volumes:
   s3:
   mlflow:
   driver:
+  keys:

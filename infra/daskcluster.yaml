@@ -14,7 +14,7 @@ spec:
       containers:
         - name: scheduler
           image: &image registry.example.org/fedloom:0.2.0
-          args: [dask, scheduler, --no-dashboard]
+          args: [dask, scheduler, --no-dashboard, --preload, fedloom.runtime.dask.shared_scheduler]
           env:
             - {name: DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES, value: "10"}
             - {name: DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING_INTERVAL, value: 100ms}
@@ -32,7 +32,6 @@ spec:
           resources:
             requests: {cpu: "1", memory: 1Gi}
     service:
-      # Whoever reaches the scheduler can run code on the workers, so it stays inside the cluster.
       type: ClusterIP
       selector:
         dask.org/cluster-name: fedloom
@@ -53,6 +52,8 @@ spec:
           envFrom:
             - secretRef: {name: fedloom-s3}
           env:
+            # The volume itself belongs to root.
+            - {name: FEDLOOM_HOME, value: /data/home}
             - {name: OMP_NUM_THREADS, value: "1"}
             - {name: DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED, value: "false"}
           resources:
@@ -62,3 +63,18 @@ spec:
             - {name: shards, mountPath: /data}
       volumes:
         - {name: shards, emptyDir: {}}
+---
+# Whoever reaches Dask can run code on it. So only this namespace may, and that of the operator.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: fedloom
+spec:
+  podSelector:
+    matchLabels: {dask.org/cluster-name: fedloom}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: dask-operator}

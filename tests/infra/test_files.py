@@ -1,5 +1,6 @@
 """What can be checked of infra/ without a Docker engine or Kubernetes."""
 
+import copy
 import json
 import os
 import re
@@ -17,10 +18,11 @@ import fedloom
 from fedloom.runtime.dask.executor import SETTINGS
 from fedloom.sweeps.options import load_sweep
 from fedloom.sweeps.plan import plan_of
-from tests.infra.topology import COMPOSE, INFRA
+from tests.infra.topology import COMPOSE, INFRA, SECRETS
 
-PASSWORDS = {name: f"given-{name}" for name in ("POSTGRES_PASSWORD", "PREFECT_PASSWORD", "S3_SECRET_KEY")}
+PASSWORDS = {name: f"given-{name}" for name in SECRETS}
 read_yaml = YAML(typ="safe").load
+DASK_CLUSTER, NETWORK_POLICY = YAML(typ="safe").load_all(INFRA / "daskcluster.yaml")
 
 
 def compose_config(passwords):
@@ -49,7 +51,7 @@ def test_ports_are_published_on_loopback_only(services):
 
 
 def test_every_server_has_a_health_check_and_comes_back(services):
-    servers = [service for name, service in services.items() if name != "setup"]
+    servers = [service for name, service in services.items() if name not in ("keys", "setup")]
     assert all(server["healthcheck"]["test"] and server["restart"] == "unless-stopped" for server in servers)
 
 
@@ -67,8 +69,18 @@ def test_the_image_is_given_all_that_the_package_is_built_from():
     included = set(re.findall(r"^!(.+)", (root / ".dockerignore").read_text(), re.M))
     named = {project["readme"], *project.get("license-files", [])}
     assert included >= {"constraints.txt", "pyproject.toml", "fedloom", *named, *linked}
-    (extra,) = re.findall(r"/opt/fedloom\[(\w+)\]", (INFRA / "Dockerfile").read_text())
-    assert extra in project["optional-dependencies"]
+
+
+def test_the_image_has_every_extra_that_a_user_may_need():
+    project = tomllib.loads((INFRA.parent / "pyproject.toml").read_text())["project"]
+    (extras,) = re.findall(r"/opt/fedloom\[(.+?)\]", (INFRA / "Dockerfile").read_text())
+    assert set(extras.split(",")) == set(project["optional-dependencies"]) - {"dev"}
+
+
+def test_whatever_uses_dask_is_given_its_key(services):
+    for name in ("scheduler", "worker", "prefect-worker"):
+        file = services[name]["environment"]["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"]
+        assert file.rpartition("/")[0] in [mount["target"] for mount in services[name]["volumes"]]
 
 
 def test_the_nightly_deployment_names_a_valid_sweep():
@@ -92,7 +104,8 @@ def test_the_dask_cluster_fits_the_operators_schema():
         (file,) = (each for each in metadata.files("dask-kubernetes") if each.match("crds/daskcluster.yaml"))
     except metadata.PackageNotFoundError:
         pytest.skip("pip install --no-deps dask-kubernetes")
-    definition, manifest = read_yaml(file.read_text())["spec"], read_yaml(INFRA / "daskcluster.yaml")
+    definition = read_yaml(file.read_text())["spec"]
+    manifest = copy.deepcopy(DASK_CLUSTER)
     (version,) = definition["versions"]
     assert manifest["apiVersion"] == f"{definition['group']}/{version['name']}"
     assert manifest["kind"] == definition["names"]["kind"]
@@ -110,11 +123,17 @@ def test_the_scheduler_of_compose_has_the_settings_of_our_own():
 
 
 def test_kubernetes_runs_this_version_with_the_settings_of_compose():
-    for role, part in read_yaml(INFRA / "daskcluster.yaml")["spec"].items():
+    for role, part in DASK_CLUSTER["spec"].items():
         (container,) = part["spec"]["containers"]
         assert container["image"].endswith(f":{fedloom.__version__}")
-        settings = {key: value for key, value in COMPOSE["services"][role]["environment"].items() if "AWS" not in key}
-        assert {each["name"]: each["value"] for each in container["env"]} == settings
+        of_compose = COMPOSE["services"][role]["environment"]
+        settings = {key: value for key, value in of_compose.items() if not re.search("AWS|__COMM__", key)}
+        assert {each["name"]: each["value"] for each in container["env"] if each["name"] != "FEDLOOM_HOME"} == settings
+
+
+def test_the_network_policy_covers_the_pods_of_the_cluster():
+    pods = NETWORK_POLICY["spec"]["podSelector"]["matchLabels"]
+    assert pods == {"dask.org/cluster-name": DASK_CLUSTER["metadata"]["name"]}
 
 
 def test_no_two_services_build_an_image_under_one_name():

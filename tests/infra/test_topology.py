@@ -1,16 +1,19 @@
 import collections
 import os
 import re
+import stat
 import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
 import fedloom
 from tests.infra import faults
+from tests.infra.tls import is_greeted
 from tests.infra.topology import START_S, Topology, missing_programs
 from tests.running import wait_for, write_options
 
@@ -90,9 +93,20 @@ def test_the_nightly_sweep_is_scheduled_behind_a_password(prefect):
     assert prefect.get("deployments/name/sweep/nightly", auth=None).status_code == 401
 
 
+def test_mlflow_and_dask_refuse_whoever_lacks_the_password_and_the_key(topology):
+    env = topology["setup"].env
+    experiments = f"{env['MLFLOW_TRACKING_URI']}/api/2.0/mlflow/experiments/get?experiment_id=0"
+    assert httpx.get(experiments, trust_env=False).status_code == 401
+    scheduler = urlsplit(env["DASK_SCHEDULER_ADDRESS"])
+    key = Path(env["DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT"])
+    assert stat.S_IMODE(key.stat().st_mode) == 0o600
+    assert is_greeted((scheduler.hostname, scheduler.port), key)
+    assert not is_greeted((scheduler.hostname, scheduler.port), None)
+
+
 def test_a_folder_that_the_workers_cannot_see_is_refused(topology):
     # On one machine, this is a path that leads each process to another place.
-    assert "is a folder that the workers tcp://" in refusal(topology, "--store", "/proc/self/cwd/store")
+    assert "is a folder that the workers tls://" in refusal(topology, "--store", "/proc/self/cwd/store")
 
 
 def test_a_worker_with_another_version_is_named(topology):
@@ -107,8 +121,8 @@ def test_a_worker_with_another_version_is_named(topology):
         stray.kill()
 
 
-def test_runs_end_as_if_unbroken_whatever_is_killed(topology):
-    victims = ["worker", "driver", "mlflow", "s3"]
+def test_runs_end_as_if_unbroken_whatever_fails(topology):
+    victims = ["worker", "driver", "mlflow", "s3", "prefect", "proxy"]
     dealt = collections.defaultdict(collections.Counter)
     for strategy, in_one_run in faults.survive(topology, victims, seed=0, rounds=80, deadline_s=900):
         dealt[strategy] += in_one_run

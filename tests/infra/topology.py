@@ -114,6 +114,7 @@ class Topology:
         try:
             self._start_postgres()
             self._add_minio().start()
+            self.add("keys").run()
             for name in ("mlflow", "prefect", "scheduler"):
                 self.add(name).start()
             for name in ("worker-1", "worker-2"):
@@ -121,7 +122,7 @@ class Topology:
             for service in self.services.values():
                 service.wait_until_healthy()
             self.add("setup").run()
-            self._use_s3()
+            self._log_in()
         except BaseException:
             self.__exit__()
             raise
@@ -143,21 +144,22 @@ class Topology:
         command = shlex.split(spec["command"]) if isinstance(spec["command"], str) else spec["command"]
         health = spec.get("healthcheck", {}).get("test", [])[1:]
         command, health = ([self._localized(word, folder) for word in words] for words in (command, health))
-        env = {key: self._localized(value, folder) for key, value in spec["environment"].items()} | env
+        env = {key: self._localized(value, folder) for key, value in spec.get("environment", {}).items()} | env
         self.services[name] = Service(name, folder, command, env, health)
         return self[name]
 
     def driver(self, name, **env):
         """A machine with the Prefect worker's environment, for a command of one's own."""
         driver = self.add(name, like="prefect-worker", **env)
-        # MLflow asks for no login here, but what is given must not leak.
-        login = f"://someone:{self.secrets['MLFLOW_PASSWORD']}@"
+        # In the address, the login has the most ways to leak.
+        login = f"://{driver.env.pop('MLFLOW_TRACKING_USERNAME')}:{driver.env.pop('MLFLOW_TRACKING_PASSWORD')}@"
         driver.env["MLFLOW_TRACKING_URI"] = driver.env["MLFLOW_TRACKING_URI"].replace("://", login)
         return driver
 
     def _localized(self, text, folder):
         text = _PORTS.sub(lambda port: str(self._ports[port[0]]), _HOSTS.sub("127.0.0.1", text))
-        for mounted, place in {"/data": folder, "/infra": INFRA, "/experiments": INFRA / "experiments"}.items():
+        shared = {"/infra": INFRA, "/experiments": INFRA / "experiments", "/keys": self.folder / "keys"}
+        for mounted, place in {"/data": folder, **shared}.items():
             if text.startswith(mounted):
                 return f"{place}{text.removeprefix(mounted)}"
         return _VARIABLES.sub(lambda variable: self.secrets.get(variable[1], ""), text)
@@ -165,9 +167,9 @@ class Topology:
     def mlflow(self):
         return open_tracking(self["setup"].env["MLFLOW_TRACKING_URI"])
 
-    def _use_s3(self):
-        for name, value in self["worker-1"].env.items():
-            if name.startswith("AWS_"):
+    def _log_in(self):
+        for name, value in self["setup"].env.items():
+            if name.startswith("AWS_") or name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"):
                 self._patch.setenv(name, value)
         _forget_s3_clients()
 
