@@ -1,4 +1,4 @@
-"""Kill a cluster's processes at random, and check every run against the same run unbroken.
+"""Kill a cluster's processes and fail its proxies at random, and check every run against the same run unbroken.
 
 python -m benchmarks.faults [--faults 100] [--seed 0]        needs `minio` on the PATH, and PostgreSQL
 """
@@ -14,7 +14,7 @@ from fedloom.cli.terminal import unwind_on_sigterm
 from fedloom.core.environment import switch_telemetry_off
 
 # Of every 25 faults. Cheap restarts come more often.
-MIX = {"worker": 9, "s3": 9, "driver": 3, "mlflow": 3, "scheduler": 1}
+MIX = {"worker": 6, "s3": 6, "proxy": 3, "driver": 3, "mlflow": 3, "prefect": 3, "scheduler": 1}
 ROUNDS = 400
 
 

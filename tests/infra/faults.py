@@ -1,6 +1,7 @@
-"""Runs on a topology whose processes are killed at random, compared with the same runs unbroken."""
+"""Runs on a topology whose processes and proxies fail at random, compared with the same runs unbroken."""
 
 import collections
+import contextlib
 import itertools
 import json
 import math
@@ -11,11 +12,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import httpx
 import pandas as pd
 
 import fedloom
 from fedloom.storage.records import run_folder
 from fedloom.storage.store import Store
+from tests.faulty_proxy import STATUSES, Fault, Proxy
 from tests.infra.topology import START_S
 from tests.running import wait_for, write_options
 
@@ -54,7 +57,8 @@ def survive(topology, victims, seed, rounds, deadline_s):
             return
         if waiting[strategy]:
             trial = Trial(topology, experiment(strategy, seed + number, rounds), chance, deadline)
-            trial.play(waiting[strategy])
+            with trial.behind_proxies():
+                trial.play(waiting[strategy])
             trial.compare_with_unbroken_run()
             yield strategy, trial.dealt
 
@@ -67,6 +71,18 @@ class Trial:
         self.driver = topology.driver(options["name"], FEDLOOM_STORE=self.store.url, FEDLOOM_CLIENT_STATE_MB="0.02")
         self.mlflow = topology.mlflow()
         self.dealt, self._back_at, self._starts = collections.Counter(), {}, 0
+
+    @contextlib.contextmanager
+    def behind_proxies(self):
+        """The driver reaches MLflow and Prefect only through them."""
+        env = self.driver.env
+        with Proxy(env["MLFLOW_TRACKING_URI"]) as mlflow, Proxy(env["PREFECT_API_URL"]) as prefect:
+            env.update(MLFLOW_TRACKING_URI=mlflow.url, PREFECT_API_URL=prefect.url)
+            self.proxies = [mlflow, prefect]
+            try:
+                yield
+            finally:
+                self.driver.kill()
 
     def play(self, victims):
         """Outages overlap. A fault counts only if the run was under way."""
@@ -82,6 +98,8 @@ class Trial:
         assert self.driver.process.returncode == 0, self.driver.tail()
         self.result = json.loads(self.driver.process.communicate()[0])
         self._mend_all()
+        if self.dealt["proxy"]:
+            assert all(set(proxy.answered) == set(STATUSES) for proxy in self.proxies)
 
     def compare_with_unbroken_run(self):
         unbroken, run_id = fedloom.simulate(self.options), self.result["run_id"]
@@ -93,6 +111,15 @@ class Trial:
             uploads = pd.read_parquet(self.mlflow.download_artifacts(run_id, "uploads.parquet", folder))
         pd.testing.assert_frame_equal(uploads, unbroken.uploads)
         assert len((run_folder(self.store, run_id) / "checkpoints").names()) <= 2
+        # The flow runs of drivers that were killed never end.
+        assert self._states_in_prefect() == ["COMPLETED"] + ["RUNNING"] * self.dealt["driver"]
+
+    def _states_in_prefect(self):
+        env = self.topology["setup"].env
+        login = tuple(env["PREFECT_API_AUTH_STRING"].split(":"))
+        named = {"flow_runs": {"name": {"any_": [self.options["name"]]}}}
+        found = httpx.post(f"{env['PREFECT_API_URL']}/flow_runs/filter", json=named, auth=login, trust_env=False)
+        return sorted(flow_run["state_type"] for flow_run in found.raise_for_status().json())
 
     def _strike(self, victim):
         if victim == "driver":
@@ -102,6 +129,10 @@ class Trial:
             self._mend_all()
             self._start("resume", self.run_id)
             return True
+        if victim == "proxy":
+            for proxy in self.proxies:
+                self._make_fail(proxy)
+            return True
         services = [each for name, each in self.topology.services.items() if name.partition("-")[0] == victim]
         if not (running := [each for each in services if each.is_running]):
             return False
@@ -109,6 +140,13 @@ class Trial:
         service.kill()
         self._back_at[service.name] = time.monotonic() + self.chance.uniform(0, _LONGEST_OUTAGE_S)
         return True
+
+    def _make_fail(self, proxy):
+        """It answers once with each status, at times after the server has done what was asked."""
+        for status in self.chance.sample(STATUSES, len(STATUSES)):
+            proxy.faults.append(Fault(status, is_carried_out=self.chance.random() < 0.5))
+            if self.chance.random() < 0.5:
+                proxy.faults.append(None)
 
     def _start(self, *arguments):
         """Returns once the driver has taken the run's lease."""
