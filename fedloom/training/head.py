@@ -93,13 +93,13 @@ class _Flow(TorchFunctionMode):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.uses: list[Use] = []
-        self.uses_of = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._made_of = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.uses_of = WeakIdKeyDictionary()
+        self._made_of = WeakIdKeyDictionary()
         self._matrices = {name for name, each in module.named_parameters() if each.ndim > 1}
         for name, each in module.named_parameters():
             self._made_of[each] = frozenset([name])
-        for each in module.buffers():
-            self._made_of[each] = frozenset()
+        for buffer in module.buffers():
+            self._made_of[buffer] = frozenset()
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

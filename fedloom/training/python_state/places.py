@@ -90,7 +90,7 @@ class Names(Place):
 class Attributes(Names):
     """The attributes of an object. Those of a `threading.local` are the current thread's."""
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> Any:
         return vars(self.owner)
 
 

@@ -40,7 +40,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _BOOKKEEPING = frozenset(
     {"__annotations__", "__builtins__", "__loader__", "__slotnames__", "__spec__", "__warningregistry__", "_abc_impl"}
 )
-_GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
+_GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)
 
 
 class Reach:
