@@ -113,10 +113,13 @@ def test_ones_own_strategy_gets_fedavgs_clients_and_the_table_shows_who_does_not
         "FedAvg": {},
         "mine": {"strategy": {"type": "python", "factory": f"{OWN}:Empty"}},
         "FedBuff": {"strategy": {"type": "FedBuff", "concurrency": 4, "buffer_size": 2}},
+        "own loop": {"client": {"type": "python", "factory": f"{OWN}:OwnOptimizer"}},
     }
-    outcome = swept("inherited", {"source": source(own_work.two_views)}, variants=variants)
+    base = {"train": {"proximal_mu": 0.1}}
+    outcome = swept("inherited", {"source": source(own_work.two_views)}, base, variants=variants)
     assert outcome.runs[0].weights_sha256 == outcome.runs[1].weights_sha256
-    assert table_of(outcome)["clients_per_round"].tolist() == [4, 4, 2]
+    assert table_of(outcome)["clients_per_round"].tolist() == [4, 4, 2, 4]
     caption = " ".join(PaperTable(outcome.report).text().notes)
-    assert "Clients a round: 2.0 for FedBuff; 4.0 for FedAvg, mine." in caption
+    assert "Clients a round: 2.0 for FedBuff; 4.0 for FedAvg, mine, own loop." in caption
     assert "strategy.fraction_of_clients_per_round does not apply to FedBuff." in caption
+    assert "train.proximal_mu does not apply to own loop." in caption
