@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import fedloom
+from fedloom.runtime.addresses import without_login
 from fedloom.runtime.mlflow.client import open_tracking
 from fedloom.runtime.prefect.server import prefect_server
 from fedloom.storage.records import run_folder
@@ -74,5 +75,5 @@ def test_prefect_starts_after_it_was_killed_while_it_made_its_tables(tmp_path, m
         first.process.kill()
     made = tables()
     with prefect_server() as second:
-        assert second.wait_until_ready().startswith("http://127.0.0.1:")
+        assert without_login(second.wait_until_ready()).startswith("http://127.0.0.1:")
     assert tables() > made
