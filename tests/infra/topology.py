@@ -120,7 +120,8 @@ class Topology:
             for name in ("worker-1", "worker-2"):
                 self.add(name, like="worker", TEST_PAUSE_S="0.02").start()
             for service in self.services.values():
-                service.wait_until_healthy()
+                if service.health:
+                    service.wait_until_healthy()
             self.add("setup").run()
             self._log_in()
         except BaseException:
