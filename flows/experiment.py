@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from prefect import flow, get_run_logger
 from prefect.runtime import deployment, flow_run
@@ -31,7 +31,6 @@ from fedloom.runtime.tracked_run import TrackedRun
 from fedloom.storage.lease import LeaseLost
 from fedloom.storage.records import RunRecord, run_folder, run_lease
 from fedloom.storage.store import Store
-from fedloom.sweeps.cells import FOR_PEOPLE
 from fedloom.tasks import rounds
 from fedloom.tasks.data import download, shard
 
@@ -78,9 +77,8 @@ def can_resume(store: Store, run_id: str, options: Experiment) -> bool:
         return False
     stored = load_stored(RunRecord.read(store, run_id).options)
     # A run stores a pretrained model's revision as the commit that it stood for.
-    ignored = ("model.revision", *FOR_PEOPLE)
-    then = {name: value for name, value in stored.params().items() if name not in ignored}
-    return then == {name: value for name, value in options.params().items() if name not in ignored}
+    pinned: Any = {"model": {"revision"}}
+    return stored.model_dump(exclude=pinned) == options.model_dump(exclude=pinned)
 
 
 def _earlier_attempt(options: Experiment, runtime: Runtime) -> str | None:

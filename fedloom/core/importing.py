@@ -49,6 +49,7 @@ _origins: WeakKeyDictionary[ModuleType, _Origin] = WeakKeyDictionary()
 _doubted: WeakSet[ModuleType] = WeakSet()
 _served: ContextVar[MappingProxyType[str, Source]] = ContextVar("served", default=MappingProxyType({}))
 _served_for_good: dict[str, Source] = {}
+_drivers_folder: list[str] = []
 
 
 @contextlib.contextmanager
@@ -81,11 +82,16 @@ def install(sources: Sequence[Source]) -> None:
         _take_out(_with_dependents(others))
 
 
-def forget_outdated() -> None:
-    """On a worker: drop the modules that have read a file which has changed since. They may have kept its content."""
+def forget_outdated(working_folder: str) -> None:
+    """On a worker: drop the modules that have read a file which has changed since. They may have kept its content.
+
+    `working_folder` is the driver's. In another one, a relative path names another file.
+    """
     with lock:
-        files = reads.forget_changed(lambda function: True)
-        _take_out(_with_dependents({origin.source.name for origin in _origins.values() if origin.source.path in files}))
+        has_moved = _drivers_folder != [working_folder]
+        _drivers_folder[:] = [working_folder]
+        files = reads.forget_changed(lambda function: True, and_relative=has_moved)
+        _take_out(_with_dependents({each.source.name for each in list(_origins.values()) if each.source.path in files}))
 
 
 def refresh(sources: Sequence[Source]) -> bool:
@@ -97,6 +103,8 @@ def refresh(sources: Sequence[Source]) -> bool:
         origin = _origin(sys.modules[source.name])
         if source.path in readers or (origin and origin.source.text != source.text):
             outdated.add(source.name)
+    if any(source.name in outdated for source in sources if not source.is_declared):
+        outdated.update(source.name for source in filter(_is_loaded, sources))  # Any of them may hold it.
     for name in _with_dependents(outdated):
         origin = _origins.pop(sys.modules[name], None)
         if origin and origin.is_ours and origin.spec is sys.modules[name].__spec__:
@@ -107,6 +115,13 @@ def refresh(sources: Sequence[Source]) -> bool:
     if unknown:
         _adopt(unknown, sources)
     return bool(readers)
+
+
+def claim(sources: Iterable[Source]) -> None:
+    """Take as ours these modules, which the code that we called has just imported by itself."""
+    for source in filter(_is_loaded, sources):
+        module = sys.modules[source.name]
+        _origins[module] = _Origin(source, module.__spec__, is_ours=True)
 
 
 @contextlib.contextmanager

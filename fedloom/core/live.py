@@ -216,7 +216,8 @@ def _copy(value: Any) -> Any:
 
 def _label(value: Any, name: str, digest: str) -> str:
     """The name, with what tells the object from its like: its settings if they are few and simple, else its hash."""
-    if isinstance(value, type) or (inspect.isroutine(value) and "<" not in value.__qualname__):
+    is_named = inspect.isroutine(value) and "<" not in getattr(value, "__qualname__", "<")
+    if isinstance(value, type) or is_named:
         return name
     is_partial = isinstance(value, functools.partial)
     settings = value.keywords if is_partial and not value.args else getattr(value, "__dict__", {})

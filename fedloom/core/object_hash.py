@@ -19,7 +19,7 @@ from fedloom.core.user_errors import is_users_file
 _BOOKKEEPING = {
     *("__annotations__", "__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__"),
     *("_abc_impl", "__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__"),
-    "__warningregistry__",
+    *("__annotate_func__", "__annotations_cache__", "__warningregistry__"),
 }
 _THIS_PROCESS = uuid.uuid4().hex
 

@@ -23,7 +23,6 @@ from types import CodeType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
-from cloudpickle.cloudpickle import _should_pickle_by_reference
 
 from fedloom.core import importing, live, reads
 from fedloom.core.errors import InputError, suggestion
@@ -202,7 +201,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             # Later versions of marshal's format depend on reference counts, so equal code would give other bytes.
             return marshal.loads, (marshal.dumps(value, 2),)
-        if isinstance(value, functools._lru_cache_wrapper) and not _should_pickle_by_reference(value):
+        if isinstance(value, functools._lru_cache_wrapper) and _goes_by_value(value.__module__):
             return _cached, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
@@ -210,6 +209,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, (*arguments, tracking_id, extra), *state = reduced
             return make, (*arguments, f"copy of {tracking_id}", extra), *state
         return reduced
+
+
+def _goes_by_value(module: str) -> bool:
+    return module == "__main__" or module not in sys.modules or module in cloudpickle.list_registry_pickle_by_value()
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -298,6 +301,8 @@ def _imported(name: str) -> Iterator[ModuleType]:
             stack.enter_context(importing.serving(sources))
             read_has_changed = importing.refresh(sources)
             stack.enter_context(_without_bytecode())
+            imports_by_name = any(_IMPORTS_BY_NAME.search(source.text) for source in sources)
+            loaded_before = set(sys.modules) if imports_by_name else set()
             if read_has_changed:
                 _files.pop(name, None)
             if name.endswith(".py"):
@@ -305,8 +310,9 @@ def _imported(name: str) -> Iterator[ModuleType]:
             else:
                 module = importlib.import_module(name)
         yield module
-        if any(_IMPORTS_BY_NAME.search(source.text) for source in sources):
+        if imports_by_name:
             _imported_by_name.setdefault(name, set()).update(_loaded_beside(sources))
+            importing.claim(each for each in _sources(name) if each.name not in loaded_before)
 
 
 @contextlib.contextmanager
@@ -341,13 +347,12 @@ def _loaded_beside(sources: list[Source]) -> set[str]:
     Python tells nothing of an import of what is loaded already, so all that are loaded from the same places count.
     """
     packages = {source.name.partition(".")[0] for source in sources}
-    folders = {Path(source.path).parent for source in sources}
+    folders = {str(Path(source.path).parent) for source in sources}
     names = set()
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__") or ""
-        if not is_users_file(file) or name.startswith("__"):
-            continue
-        if name.partition(".")[0] in packages or Path(file).parent in folders:
+        is_beside = name.partition(".")[0] in packages or file.rpartition(os.sep)[0] in folders
+        if is_beside and is_users_file(file) and not name.startswith("__"):
             names.add(name)
     return names - {source.name for source in sources}
 

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 import torch
 
@@ -26,7 +27,6 @@ from fedloom.runtime.runtime import Runtime
 from fedloom.runtime.stored_run import shards_of
 from fedloom.runtime.tracked_run import TrackedRun
 from fedloom.storage.records import RunRecord, protected_from_cleaning, run_folder, run_lease
-from fedloom.sweeps.cells import FOR_PEOPLE
 from fedloom.sweeps.corrections import ARITHMETIC
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def restore(options: Experiment, shards: Shards, runtime: Runtime, checkpoints: 
 def _running(modules: user_code.Copy, options: Experiment, runtime: Runtime) -> Iterator[None]:
     """Have a run keep to one version of the user's modules, also when it is built again after a worker is lost."""
     if training_references(options):
-        runtime.executor.client.run(importing.forget_outdated, on_error="ignore")
+        runtime.executor.client.run(importing.forget_outdated, str(Path.cwd()), on_error="ignore")
     with user_code.pinned(modules):
         yield
 
@@ -158,7 +158,7 @@ def _departures(run: Run, before: Experiment, is_edited: bool) -> dict[str, str]
     changes = dict(run.options.params().items() - before.params().items())
     if is_edited:
         changes["code"] = f"edited after round {run.state.round}"
-    return {f"extended.{key}": value for key, value in changes.items() if key not in FOR_PEOPLE}
+    return {f"extended.{key}": value for key, value in changes.items()}
 
 
 def _check_new_limits(record: RunRecord, run: Run, before: Experiment) -> None:

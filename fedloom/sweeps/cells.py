@@ -11,9 +11,6 @@ from fedloom.options.experiment import Experiment
 from fedloom.options.named_files import named_files
 from fedloom.sweeps.plan import Setting
 
-FOR_PEOPLE = ("evaluation.main", "evaluation.direction")
-"""The options that say how a run is shown, and change none of its figures."""
-
 # Stored cells have this in their identities. A change to a result is a row in corrections.py.
 _FIRST_RELEASE = "0.1.0"
 
@@ -42,9 +39,6 @@ def cells_of(settings: list[Setting], seeds: Iterable[int]) -> list[Cell]:
 def identity(experiment: Experiment, data_digest: str) -> str:
     """A hash of all that is known to decide a run's result before it runs. It is the same in every fedloom."""
     options = stable_dump(experiment)
-    for name in FOR_PEOPLE:
-        section, _, option = name.partition(".")
-        options[section].pop(option, None)
     code = [user_code.fingerprint(reference) for reference in experiment.references()]
     described = [_FIRST_RELEASE, options, data_digest, code, list(named_files(experiment).values())]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
