@@ -3,7 +3,6 @@
 import gzip
 import json
 import struct
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,8 +22,7 @@ def load(source, seed=0, store=None, **data):
 
 def load_data(data, **options):
     """The shards of a fedloom.Data, through a python source."""
-    with mock.patch("fedloom.core.user_code.load", return_value=lambda: data):
-        return load({"type": "python", "factory": "mine:load"}, **options)
+    return load({"type": "python", "factory": lambda: data}, **options)
 
 
 def refusal(source, **data):

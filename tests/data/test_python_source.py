@@ -1,7 +1,5 @@
 """What a fedloom.Data is taken to mean, and the notes where it is probably a mistake."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -22,9 +20,7 @@ PIXELS = np.random.default_rng(0).integers(256, size=(40, 6, 8, 3), dtype=np.uin
 
 
 def simulate(data, data_options=(), **options):
-    source = {"type": "python", "factory": "math:sqrt"}
-    with mock.patch("fedloom.core.user_code.load", return_value=lambda: data):
-        return fedloom.simulate({"data": {"source": source, **dict(data_options)}, "stop": {"rounds": 2}} | options)
+    return fedloom.simulate({"data": {"source": data, **dict(data_options)}, "stop": {"rounds": 2}} | options)
 
 
 def test_unscaled_pixels_are_noted_until_the_user_chooses():
