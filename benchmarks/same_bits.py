@@ -36,7 +36,7 @@ STRATEGIES = {
     "FedAvg": HALF,
     "FedAvg-impatient": HALF | {"over_selection": 1.3, "deadline_ms": 60, "average_over": "all", "min_participants": 5},
     "LiFedAvg-I": HALF | {"type": "LiFedAvg", "scheme": "I"},
-    "LiFedAvg-II": HALF | {"type": "LiFedAvg"},
+    "LiFedAvg-II": HALF | {"type": "LiFedAvg", "scheme": "II"},
     "SCAFFOLD": HALF | {"type": "SCAFFOLD", "min_participants": 8},
     "FedAsync": {"type": "FedAsync", "epoch_delay_ms": 5},
     "BatchedFedAsync": QUORUM | {"type": "BatchedFedAsync"},
@@ -110,8 +110,10 @@ def mixes() -> Iterator[Case]:
     devices = {"delays": {"type": "lognormal", "sigma": 0.5}, "dropout_rate": 0.1, "bandwidth": {"up_mbps": 1}}
     base = {"data": {"source": {"type": "python", "factory": f"{HERE}:blobs"}}, "devices": devices}
     for strategy, stage, model in itertools.product(STRATEGIES, STAGES, MODELS):
-        options = base | {"strategy": STRATEGIES[strategy], "model": MODELS[model], "stop": {"rounds": 4}}
-        yield f"{strategy} {stage} {model}", options, STAGES[stage] | {"train.batch_size": 5}
+        options = base | {"model": MODELS[model], "stop": {"rounds": 4}}
+        # As an override, the strategy leaves out the devices that it has no use for.
+        overrides = STAGES[stage] | {"strategy": STRATEGIES[strategy], "train.batch_size": 5}
+        yield f"{strategy} {stage} {model}", options, overrides
 
     base |= {"data": {"source": {"type": "python", "factory": f"{HERE}:ratings"}}, "model": "wide_and_deep"}
     rules = ["sgd", "momentum", "adam", "lazy_adam", "ftrl"]

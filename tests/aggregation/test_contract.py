@@ -61,7 +61,8 @@ def test_error_feedback_reaches_a_clients_next_task():
 
 @pytest.mark.parametrize("strategy", sorted(composition.STRATEGIES.keys() - {"python"}))
 def test_whatever_the_table_allows_runs_and_takes_effect(strategy):
-    options = composition.STRATEGIES[strategy] | {"stop": {"rounds": None, "client_epochs": 12}, "evaluation.every": 99}
+    rounds = 12 if strategy == "FedAsync" else 2
+    options = composition.STRATEGIES[strategy] | {"stop.rounds": rounds, "evaluation.every": 99}
     options["devices.ms_per_example"] = 30  # So that asynchronous tasks overlap, and attackers have somebody to see.
 
     def outcome(stage):

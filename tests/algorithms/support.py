@@ -3,7 +3,9 @@
 import numpy as np
 
 import fedloom
+from fedloom.options.experiment import Experiment
 from fedloom.options.loading import load_experiment
+from fedloom.options.overrides import override
 from tests import tiny
 
 DELAYS = {
@@ -25,7 +27,7 @@ def experiment(strategy, rounds=3, overrides=None, **data):
         "evaluation": {"every": rounds},
         "stop": {"rounds": rounds},
     }
-    return load_experiment(load_experiment(base, {"strategy": strategy}), overrides)
+    return load_experiment(base, override(Experiment, {"strategy": strategy}, overrides or {}))
 
 
 def simulate(*arguments, **keywords):

@@ -98,7 +98,7 @@ def stateful(name):
     overrides = {
         "model": {"type": "python", "factory": "tests.tiny:normalized", "init": "default"},
         "train": {"epochs": 1, "batch_size": 16, "cohort_size": 2},
-        "devices.dropout_rate": 0.1,
+        "devices.dropout_rate": 0 if name == "Centralized" else 0.1,
         "evaluation.every": CHECKPOINT,
     }
     if name != "SCAFFOLD":
@@ -150,8 +150,9 @@ def test_it_outlasts_a_thousand_uploads_of_which_a_third_fail(name):
     """And what it keeps does not grow with them."""
     one_client = name == "Centralized"
     overrides = {
-        "devices.dropout_rate": 0.3,
-        "stop": {"rounds": None, "client_epochs": 2000},
+        "devices.dropout_rate": 0 if one_client else 0.3,
+        # Their passes without a gradient count as work too.
+        "stop": {"rounds": None, "client_epochs": 2700 if name in ("qFedAvg", "FedProto", "IFCA") else 2000},
         "evaluation.every": 10**6,
     }
     run = tiny.start(experiment(STRATEGIES[name], 1, overrides, broken=[] if one_client else [2]))

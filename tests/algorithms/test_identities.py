@@ -31,7 +31,10 @@ SHUFFLED = {"model.init": "default", "train.batch_size": 5}
 )
 def test_it_reduces_to_fedavg(strategy, fedavg, data, overrides):
     ours, theirs = (simulate(each, 4, overrides, **data) for each in (strategy, fedavg))
-    torch.testing.assert_close(ours.weights, theirs.weights, atol=1e-5, rtol=0)
+    # Over all clients, FedAvg moves the statistics only part of the way to the replies' mean.
+    names = [name for name in ours.weights if not ("average_over" in fedavg and "running_" in name)]
+    for name in names:
+        torch.testing.assert_close(ours.weights[name], theirs.weights[name], atol=1e-5, rtol=0)
     assert ours.uploads.equals(theirs.uploads)
 
 
