@@ -1,6 +1,6 @@
 """Lending modules to clients' code. One is lent again only if the last client left no trace on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ class Loan:
 
     setup: TrainingSetup
     structure: list[Any]
-    frozen: dict[str, tuple[Tensor, int]]
+    frozen: Mapping[str, tuple[Tensor, int]]
     """Each frozen parameter, with its count of changes."""
 
 

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from greenlet import getcurrent, greenlet
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from fedloom.core.messages import ClientResult, ClientTask
-from fedloom.core.options import Options
 from fedloom.core.user_errors import error_context
 from fedloom.training.client import Client, trains_its_own_way
 from fedloom.training.lending import Loan, ModulePool
@@ -51,11 +51,10 @@ class MethodRunner:
         self._model_size = size_of(setup.module)
         self._loans: dict[Any, list[Loan]] = {}
         self._meters: dict[Any, WorkMeter] = {}
-        self._clients_globals = FixedState(nn.Module(), ())
+        copy_class_attributes(client)
+        self._clients_globals = _state_of(type(client))
         """What the client's code keeps in its module and its class, which would outlive a cohort on this worker."""
-        if not isinstance(client, Options):
-            copy_class_attributes(client)
-            self._clients_globals.include("client", type(client))
+        self._has_generators = _state_of(client).has_generators
 
     def run(self, tasks: Sequence[ClientTask], work: Callable[[Client, LocalTask], T]) -> list[T]:
         """Call `work` for each task, and return what each call returns."""
@@ -65,7 +64,7 @@ class MethodRunner:
             meter = self._meters[getcurrent()] = WorkMeter(self._model_size)
             loans = self._loans[getcurrent()] = []
             with error_context(f"the work of client {task.client} in round {task.sent_round}"):
-                results[task] = work(copy.deepcopy(self._client), LocalTask(task, self, meter))
+                results[task] = work(self._client_for(task), LocalTask(task, self, meter))
                 for loan in loans:
                     self._modules.give_back(loan)
 
@@ -95,6 +94,13 @@ class MethodRunner:
         self._loans[getcurrent()].append(loan)
         return loan.setup
 
+    def _client_for(self, task: ClientTask) -> Client:
+        """A clean copy of the client. Its own random generators would otherwise draw the same in every task."""
+        client = copy.deepcopy(self._client)
+        if self._has_generators:
+            _state_of(client).seed(task.random("the client's generators"))
+        return client
+
     def _resume(
         self, waiting: dict[ClientTask, tuple[Any, Any]], pauses: int
     ) -> dict[ClientTask, tuple[Any, ClientTask, bool]]:
@@ -119,8 +125,16 @@ class MethodRunner:
         return {task: (coroutine, trained[fit]) for task, (coroutine, fit, _) in asked.items()}
 
 
+def _state_of(code: object) -> FixedState:
+    state = FixedState(nn.Module(), ())
+    state.include("client", code)
+    return state
+
+
 def copy_class_attributes(owner: object) -> None:
     """Copy mutable class attributes to the instance. A `seen = {}` would otherwise be shared by all instances."""
+    if isinstance(owner, BaseModel):  # Its class attributes are pydantic's.
+        return
     for name, value in inspect.getmembers(type(owner)):
         if isinstance(value, _MUTABLE) and not name.startswith("__"):
             vars(owner).setdefault(name, copy.deepcopy(value))

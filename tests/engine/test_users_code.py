@@ -202,6 +202,21 @@ def test_each_task_has_a_clean_copy_of_the_client_whose_draws_are_seeded():
     assert first["client_noise"].equals(second["client_noise"])
 
 
+class OwnGenerator(fedloom.Client):
+    def __init__(self):
+        self.random = np.random.default_rng(0)
+
+    def train(self, task):
+        task.report(**{f"draw_{task.client}": self.random.random()})
+        return task.weights
+
+
+def test_a_clients_own_generator_draws_anew_in_each_task():
+    first, second = (simulate(OwnGenerator).history.filter(like="client_draw") for _ in range(2))
+    assert first.equals(second)
+    assert len(np.unique(first)) == first.size == 18
+
+
 class Drawing(fedloom.Strategy):
     schedule = fedloom.InRounds(0.5)
 

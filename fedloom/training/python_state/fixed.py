@@ -53,6 +53,10 @@ class FixedState:
         for generator in self._reach.generators:
             generator.mark()
 
+    @property
+    def has_generators(self) -> bool:
+        return bool(self._reach.generators)
+
     def seed(self, random: np.random.Generator) -> None:
         """Seed the code's own random generators. Those that began alike stay alike."""
         seeds: dict[bytes, int] = {}
