@@ -27,7 +27,10 @@ RUNS = {
     "many cohorts": ({"train.cohort_size": 1}, {}),
     "dropouts": (GROUPS | {"devices.dropout_rate": 0.4, "strategy.min_participants": 6, "stop.rounds": 8}, {}),
     "a deadline": ({"strategy.deadline_ms": 10, "stop.rounds": 7}, {}),
-    "rejections": (GROUPS | HALF | {"strategy.over_selection": 1.7}, {"broken": [10, 11]}),
+    "rejections": (
+        GROUPS | HALF | {"strategy.over_selection": 1.7, "data.standardize_targets": False},
+        {"broken": [10, 11]},
+    ),
 }
 OUTCOMES = {"dropouts": "rounds_skipped", "a deadline": "uploads_discarded", "rejections": "uploads_rejected"}
 
