@@ -19,7 +19,7 @@ from tests.tiny import experiment
 
 STUDY = {
     "name": "by column",
-    "base": experiment().model_dump(mode="json"),
+    "base": experiment({"data.validation_split": 0.25}).model_dump(mode="json"),
     "variants": {"once": {}, "thrice": {"train.epochs": 3}},
     "grid": {"data.seed": [1, 2]},
 }
