@@ -65,22 +65,22 @@ class Checkout:
 
     def __init__(self, path: Path, home: Path) -> None:
         ours = ("PREFECT_", "MLFLOW_", "DASK_", "FEDLOOM_")
-        self._env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-        self._env |= {"FEDLOOM_HOME": str(home), "PYTHONPATH": str(path.absolute())}
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+        self.env |= {"FEDLOOM_HOME": str(home), "PYTHONPATH": str(path.absolute())}
         self._file = home.with_suffix(".json")
         self._first_seeds = itertools.count(0, 1000)  # so that no command finds the shards of an earlier one
-        self._cost("run", TINY)  # A new home creates its databases.
+        self.cost("run", TINY)  # A new home creates its databases.
 
     def cost_of_one_more(self, measurement: Measurement) -> Cost:
         command, few, many, options = measurement
-        short, long = (self._cost(command, options(count, next(self._first_seeds))) for count in (few, many))
+        short, long = (self.cost(command, options(count, next(self._first_seeds))) for count in (few, many))
         return Cost(*((more - less) / (many - few) for less, more in zip(short, long, strict=True)))
 
-    def _cost(self, command: str, options: dict[str, Any]) -> Cost:
+    def cost(self, command: str, options: dict[str, Any]) -> Cost:
         self._file.write_text(json.dumps(options | {"name": f"tiny-{time.time_ns()}"}))
         arguments = [sys.executable, "-P", "-m", "fedloom", command, str(self._file), "--workers", "2"]
         before, start = os.times(), time.monotonic()
-        done = subprocess.run(arguments, env=self._env, cwd=self._file.parent, capture_output=True, text=True)
+        done = subprocess.run(arguments, env=self.env, cwd=self._file.parent, capture_output=True, text=True)
         wall_s = time.monotonic() - start
         if done.returncode:
             sys.exit(done.stderr)
