@@ -38,7 +38,9 @@ STRIKES = [
 def test_the_next_command_works_wherever_the_last_was_killed(cli, tmp_path):
     home, file = (
         tmp_path / "home",
-        write_options(tmp_path, tiny.experiment({"stop.rounds": 6, "train.keep_state": True})),
+        write_options(
+            tmp_path, tiny.experiment({"stop.rounds": 6, "train.keep_state": True, "train.optimizer.momentum": 0.5})
+        ),
     )
     cli = Cli(cli.env | {"FEDLOOM_HOME": str(home)})
     for command, target, call in STRIKES:
