@@ -47,7 +47,8 @@ def run(
         experiment = load_experiment(options)
         preflight(experiment)
     # Keep the Python objects among the options, so that this process can load the run's model. Its data is stored.
-    live.keep(experiment.references(with_data=False))
+    objects = live.among(experiment.references(with_data=False))
+    live.keep(objects)
     try:
         summary = launch(experiment, resume, resources, display, edited_code)
     except BaseException as error:
@@ -56,7 +57,7 @@ def run(
         raise
     from fedloom.api.results import load_result
 
-    return load_result(summary.run_id, store=resources.store.url)
+    return load_result(summary.run_id, objects=objects, store=resources.store.url)
 
 
 def launch(

@@ -11,6 +11,7 @@ import importlib
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -20,19 +21,17 @@ from types import CodeType, MappingProxyType, ModuleType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-import psutil
-
 from fedloom.core import reads
 from fedloom.core.errors import InputError
 from fedloom.core.object_hash import ObjectHash
+from fedloom.core.process_age import process_age_s
 from fedloom.core.sources import Source
 
 lock = threading.RLock()
 """Whoever changes `sys.modules` or `sys.path` holds this."""
 
 _READS = re.compile(rb"\b(open|read\w*|\w*load\w*|genfromtxt)\(")
-# The system gives a process's start to within a second.
-_STARTED = psutil.Process().create_time() - 1
+_STARTED = time.time() - process_age_s()
 
 
 class _Origin(NamedTuple):
@@ -49,7 +48,6 @@ _origins: WeakKeyDictionary[ModuleType, _Origin] = WeakKeyDictionary()
 _doubted: WeakSet[ModuleType] = WeakSet()
 _served: ContextVar[MappingProxyType[str, Source]] = ContextVar("served", default=MappingProxyType({}))
 _served_for_good: dict[str, Source] = {}
-_drivers_folder: list[str] = []
 
 
 @contextlib.contextmanager
@@ -85,12 +83,10 @@ def install(sources: Sequence[Source]) -> None:
 def forget_outdated(working_folder: str) -> None:
     """On a worker: drop the modules that have read a file which has changed since. They may have kept its content.
 
-    `working_folder` is the driver's. In another one, a relative path names another file.
+    `working_folder` is the driver's, from which relative paths start.
     """
     with lock:
-        has_moved = _drivers_folder != [working_folder]
-        _drivers_folder[:] = [working_folder]
-        files = reads.forget_changed(lambda function: True, and_relative=has_moved)
+        files = reads.forget_changed(lambda function: True, working_folder)
         _take_out(_with_dependents({each.source.name for each in list(_origins.values()) if each.source.path in files}))
 
 
@@ -171,27 +167,51 @@ def _unlike_their_files(unknown: list[Source], sources: Sequence[Source], is_in_
     in_memory = {source.name: sys.modules[source.name] for source in reversed(unknown)}
     paths = {source.path for source in sources}
     own = [source.name for source in sources if _is_loaded(source) or source.name not in sys.modules]
-    with set_aside(own):
-        try:
-            fresh = {name: importlib.import_module(name) for name in in_memory}
-        except Exception:
-            if is_in_doubt:
-                raise
-            return []  # Some modules cannot be run twice, and nothing says that these have changed.
-        files = reads.read_by(lambda function: function.file in paths, [reads.log()])
-        if not is_in_doubt and not any(map(_was_touched, files)):
-            return []
-        expected = {name: _content(module) for name, module in fresh.items()}
-    hashes = {name: _content(module) for name, module in in_memory.items()}
+
+    def try_import() -> dict[str, dict[str, _Member]]:
+        with set_aside(own):
+            return {name: _members(importlib.import_module(name)) for name in in_memory}
+
+    try:
+        fresh = try_import()
+    except Exception:
+        if is_in_doubt:
+            raise
+        return []  # Some modules cannot be run twice, and nothing says that these have changed.
+    files = reads.read_by(lambda function: function.file in paths, [reads.log()])
+    if not is_in_doubt and not any(map(_was_touched, files)):
+        return []
     for module in in_memory.values():
         ObjectHash(module, with_tensors=False).clear_caches()
-    return [name for name in in_memory if hashes[name] != expected[name]]
+    members = {name: _members(module) for name, module in in_memory.items()}
+    different = [name for name in in_memory if members[name] != fresh[name]]
+    again = try_import() if different else fresh
+    return [name for name in different if not _agrees(members[name], fresh[name], again[name])]
 
 
-def _content(module: ModuleType) -> str:
-    """A hash of a module's own members. A package's modules are left out, since they come as they are imported."""
-    members = {name: each for name, each in vars(module).items() if not isinstance(each, ModuleType)}
-    return ObjectHash([each for each in sorted(members.items()) if not each[0].startswith("__")]).hexdigest
+class _Member(NamedTuple):
+    """A class, a function or a value of a module, in a form that can be compared."""
+
+    digest: str
+    code: list[CodeType]
+
+
+def _members(module: ModuleType) -> dict[str, _Member]:
+    """A module's own members. A package's modules are left out, since they come as they are imported."""
+    members = {}
+    for name, value in list(vars(module).items()):
+        if not name.startswith("__") and not isinstance(value, ModuleType):
+            hashed = ObjectHash(value)
+            members[name] = _Member(hashed.hexdigest, hashed.code)
+    return members
+
+
+def _agrees(members: dict[str, _Member], fresh: dict[str, _Member], again: dict[str, _Member]) -> bool:
+    """Whether a module has what two trial imports gave. Where those differ, as random draws do, only code counts."""
+    return all(
+        name in members and (members[name] == each if each == again.get(name) else members[name].code == each.code)
+        for name, each in fresh.items()
+    )
 
 
 def _may_read_at_import(source: Source) -> bool:

@@ -100,14 +100,15 @@ def read_by(is_wanted: Callable[[Function], bool], logs: Iterable[Log]) -> dict[
     return files
 
 
-def forget_changed(is_wanted: Callable[[Function], bool], and_relative: bool = False) -> set[str]:
+def forget_changed(is_wanted: Callable[[Function], bool], working_folder: str = "") -> set[str]:
     """Forget the reads that some functions made of files which have changed since. Returns those functions' files."""
     code_files = set()
     with _lock:
         for function in filter(is_wanted, list(_log.read)):
             files = _log.read[function]
-            for path in [path for path in files if _absolute(path) not in _log.written]:
-                if files[path] != {content_hash(path)} or (and_relative and not Path(path).is_absolute()):
+            for path in list(files):
+                file = _absolute(str(Path(working_folder, path)))
+                if file not in _log.written and files[path] != {content_hash(file)}:
                     del files[path]
                     code_files.add(function.file)
     return code_files

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import psutil
 
 from fedloom.core import reads
+from fedloom.core.process_age import process_age_s
 from fedloom.engine.checkpoints import Checkpoints
 from fedloom.engine.run import Phase, Run
 from fedloom.engine.tables import Row
@@ -119,7 +120,7 @@ class Stopwatch:
             self._lap_rounds += 1
             return
         # The first round also pays for the workers' imports, so it is counted as start-up.
-        self._seconds["first_round"] = _process_age_s()
+        self._seconds["first_round"] = process_age_s()
         self._lap_started = time.monotonic()
 
     def lap(self) -> dict[str, float]:
@@ -137,11 +138,3 @@ class Stopwatch:
             }
         seconds = {f"system/{stage}_s": spent for stage, spent in self._seconds.items()}
         return {"system/elapsed_s": self.elapsed_s, **seconds, **self._memory}
-
-
-def _process_age_s() -> float:
-    born = psutil.Process().create_time()
-    # On Linux that time is given from a boot time that is rounded to the second.
-    if hasattr(time, "CLOCK_BOOTTIME"):
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - (born - psutil.boot_time())
-    return time.time() - born

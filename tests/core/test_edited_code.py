@@ -92,6 +92,16 @@ def test_a_module_that_the_program_imported_before_an_edit_is_refused_until_it_i
     assert sys.modules[models.__name__] is models
 
 
+def test_a_module_that_was_written_just_before_its_import_may_draw_at_random(lab):
+    lab.edit("layers.py", "WIDTH = 5", "import random\nWIDTH = 5\nDRAWN = random.random()")
+    lab.edit("layers.py", "    return", "    assert DRAWN < 1\n    return")
+    importlib.import_module(f"{lab.name}.models")
+    assert width(options(lab)) == 5
+    lab.edit("layers.py", "Tanh", "ReLU")
+    with pytest.raises(fedloom.InputError, match="before a change"):
+        width(options(lab))
+
+
 def test_a_neighbour_is_not_mistaken_for_the_programs_module_of_that_name(lab, tmp_path):
     importlib.import_module(f"{lab.name}.layers")
     other = tmp_path / "study" / lab.name

@@ -115,6 +115,17 @@ def test_a_run_ends_if_a_worker_reads_a_file_that_has_changed_meanwhile(runtime,
         experiment_flow(with_own_client(lab, rounds=2))
 
 
+def test_a_worker_forgets_what_an_earlier_run_read(runtime, lab):
+    def loss(outputs, targets):
+        return float(file.read_text()) * torch.nn.functional.cross_entropy(outputs, targets)
+
+    file = lab.folder / "scale.txt"
+    options = tiny.experiment({"train.loss": loss, "train.trainer": "plain", "stop.rounds": 1})
+    for scale in ("1", "2"):
+        file.write_text(scale)
+        assert experiment_flow(options).weights_sha256 == fedloom.simulate(options).weights_sha256
+
+
 def test_a_run_loads_as_it_was_without_its_store_and_without_its_code(runtime, lab):
     options = with_own_client(lab, rounds=1)
     expected = fedloom.simulate(options).personal_weights(2)
