@@ -18,5 +18,5 @@ uv pip freeze --python "$work/venv" | grep -E '^(dask|mlflow|numpy|pandas|prefec
 
 cd "$work"
 export FEDLOOM_HOME="$work/home"
-venv/bin/fedloom init
+venv/bin/fedloom init stragglers
 venv/bin/fedloom sweep stragglers.yaml

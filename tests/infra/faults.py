@@ -98,8 +98,10 @@ class Trial:
         assert self.driver.process.returncode == 0, self.driver.tail()
         self.result = json.loads(self.driver.process.communicate()[0])
         self._mend_all()
-        if self.dealt["proxy"]:
-            assert all(set(proxy.answered) == set(STATUSES) for proxy in self.proxies)
+        # A proxy's fault counts once both have answered with every status. If the run ended first, it is dealt again.
+        complete = min(proxy.answered[status] for proxy in self.proxies for status in STATUSES)
+        victims.extend(["proxy"] * (self.dealt["proxy"] - complete))
+        self.dealt["proxy"] = complete
 
     def compare_with_unbroken_run(self):
         unbroken, run_id = fedloom.simulate(self.options), self.result["run_id"]

@@ -1,7 +1,7 @@
 """A user's own file, which the workers do not have."""
 
 import os
-import time
+import threading
 
 import numpy as np
 import torch
@@ -18,5 +18,6 @@ def data():
 
 def loss(outputs, targets):
     """On a worker it dawdles, so that faults find tasks under way, and a run lasts without taking the CPU."""
-    time.sleep(float(os.environ.get("TEST_PAUSE_S", 0)))
+    # A loss that uses the module `time` would be left to the plain trainer.
+    threading.Event().wait(float(os.environ.get("TEST_PAUSE_S", 0)))
     return torch.nn.functional.cross_entropy(outputs, targets)
