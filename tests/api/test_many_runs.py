@@ -35,6 +35,7 @@ def count():
     gc.collect()
     return {
         "modules": sum(type(each).__name__ == "Net" for each in gc.get_objects()),
+        "clients": sum(type(each).__name__ == "SSLContext" for each in gc.get_objects()),
         "readers": sum("_read_replies" in thread.name for thread in threading.enumerate()),
     }
 
@@ -57,6 +58,7 @@ def test_each_call_has_the_environment_and_the_folder_that_simulate_has(calls):
     assert [call["ran"] for call in calls] == [call["simulated"] for call in calls]
 
 
-def test_earlier_calls_leave_no_module_and_no_thread(calls):
+def test_earlier_calls_leave_no_module_client_or_thread(calls):
     assert calls[-1]["modules"] <= calls[1]["modules"]
+    assert calls[-1]["clients"] <= calls[1]["clients"]
     assert calls[-1]["readers"] <= 1
