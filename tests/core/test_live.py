@@ -99,7 +99,7 @@ def test_objects_give_the_run_that_their_names_give():
         "data": {"source": tiny.blobs()},
         "model": lambda spec: tiny.normalized(spec),
         "client": Halving(0.25),
-        "strategy": strategy,
+        "strategy": {"type": "python", "factory": strategy, "fraction_of_clients_per_round": 1.0},
         "train": {"loss": torch.nn.CrossEntropyLoss(label_smoothing=0.1), "augment": [noisy, noisy()]},
         "evaluation": {"metrics": ["auc", largest]},
         "stop": {"rounds": 3},

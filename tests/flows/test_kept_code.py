@@ -1,5 +1,7 @@
 """A result is of one version of the user's code and files: in a sweep, in a resumed run, and when it is loaded."""
 
+import dataclasses
+import hashlib
 import shutil
 
 import pytest
@@ -9,7 +11,7 @@ import fedloom
 from fedloom.engine.run import Run
 from fedloom.flows.experiment import experiment as experiment_flow
 from fedloom.flows.sweep import CellsFailed, sweep
-from fedloom.storage.records import run_folder
+from fedloom.storage.records import RunRecord, run_folder
 from fedloom.sweeps.options import Sweep
 from tests import tiny
 
@@ -140,6 +142,21 @@ def test_a_run_loads_as_it_was_without_its_store_and_without_its_code(runtime, l
         assert isinstance(module[0][1], torch.nn.Tanh)
         torch.testing.assert_close(dict(module.state_dict()), expected, rtol=0, atol=0)
     torch.testing.assert_close(fedloom.load_result(run_id).personal_weights(2), expected, rtol=0, atol=0)
+
+
+def test_a_run_of_format_2_makes_its_personal_models_from_its_checkpoint_with_unchanged_code(runtime, mlflow, lab):
+    options = with_own_client(lab, rounds=1)
+    run_id = experiment_flow(options).run_id
+    mlflow.delete_tag(run_id, "mlflow.fedloom.personal")
+    hashes = {options.client.factory: hashlib.sha256((lab.folder / "clients.py").read_bytes()).hexdigest()}
+    record = RunRecord.read(runtime.store, run_id)
+    dataclasses.replace(record, fingerprints=hashes, has_personal_models=True).write(runtime.store)
+
+    expected = fedloom.simulate(options).personal_weights(2)
+    torch.testing.assert_close(fedloom.load_result(run_id).personal_weights(2), expected, rtol=0, atol=0)
+    lab.edit("clients.py", "steps=2", "steps=9")
+    with pytest.raises(fedloom.InputError, match=f"another version of {lab.name}.clients"):
+        fedloom.load_model(run_id, client=2)
 
 
 def test_a_model_is_not_loaded_with_another_version_of_what_it_read(runtime, lab):
