@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from fedloom.core.errors import InputError
 
 if TYPE_CHECKING:
-    from fedloom.algorithms.server.base import Server, Strategy, Upload
+    from fedloom.algorithms.server.base import Strategy
     from fedloom.algorithms.server.schedules import Always, ByQuorum, InRounds, OnTick
     from fedloom.algorithms.server.selection import Pool, Selection
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
     from fedloom.api.partition import load_partition
     from fedloom.api.results import load_result
     from fedloom.api.runs import run
@@ -69,7 +71,9 @@ _MODULES = {
     "data.dataset": ["Data"],
     "engine.simulate": ["Result", "simulate"],
     "options.experiment": ["Experiment"],
-    "algorithms.server.base": ["Server", "Strategy", "Upload"],
+    "algorithms.server.base": ["Strategy"],
+    "algorithms.server.server": ["Server"],
+    "algorithms.server.upload": ["Upload"],
     "algorithms.server.schedules": ["Always", "ByQuorum", "InRounds", "OnTick"],
     "algorithms.server.selection": ["Pool", "Selection"],
     "api.saved_model": ["load_model"],

@@ -4,7 +4,7 @@ A cohort accumulates on its worker, partial totals merge in a tree, and `report`
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,9 +14,6 @@ from fedloom.core.large_arrays import blocks
 from fedloom.core.numeric import Array
 
 Total = TypeVar("Total")
-T = TypeVar("T")
-
-FAN_IN = 4
 
 
 class NothingToReport(Exception):
@@ -111,15 +108,6 @@ class GatheringAggregator(ABC):
         if not total:
             raise NothingToReport("the updates have no weight")
         return self.combine(sorted(total, key=lambda term: term.client)).astype(np.float32)
-
-
-def reduce_in_tree(leaves: Sequence[T], merge: Callable[[Sequence[T]], T]) -> list[T]:
-    """Merge neighbours, level by level, until FAN_IN or fewer are left. The tree's shape follows only their count."""
-    level = list(leaves)
-    while len(level) > FAN_IN:
-        groups = [level[start : start + FAN_IN] for start in range(0, len(level), FAN_IN)]
-        level = [merge(group) if len(group) > 1 else group[0] for group in groups]
-    return level
 
 
 @dataclass

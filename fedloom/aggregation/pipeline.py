@@ -115,6 +115,10 @@ class Pipeline:
         """Whether noise or masks protect the updates, so that a client may send nothing else."""
         return "secure aggregation" in self._options.aggregation.traits or self._options.privacy.type != "none"
 
+    @property
+    def takes_the_plain_mean(self) -> bool:
+        return isinstance(self.rule, PlainMean)
+
     def process(self, cohort: Sequence[tuple[ClientTask, ClientResult]]) -> None:
         """On a worker: take a cohort's results through the client's stages."""
         sent = [name for _, result in cohort for name in result.arrays]

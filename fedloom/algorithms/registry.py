@@ -29,6 +29,9 @@ STRATEGIES = (
     "pfedme:PFedMeOptions",
     "fedproto:FedProtoOptions",
     "ifca:IfcaOptions",
+    "feddf:FedDFOptions",
+    "fltrust:FLTrustOptions",
+    "fedgen:FedGenOptions",
 )
 CLIENTS = (
     "base:Standard",

@@ -23,9 +23,21 @@ class FlatModel(NamedTuple):
     correction: Array | None = None
 
 
+class Trained(NamedTuple):
+    """What a trainer makes of a task."""
+
+    weights: Array
+    buffers: Array
+    loss: float
+    """The mean over all examples and epochs, each before its step, without the proximal term."""
+    optimizer_state: Mapping[str, Array]
+    """Empty, unless the client keeps that."""
+
+
 class Used(Flag):
     """What a client's own code has used of its task. Each of the `train` options acts through one of these."""
 
+    NOTHING = 0
     ROWS = auto()
     BATCHES = auto()
     LENGTH = auto()
@@ -55,6 +67,7 @@ class ClientTask:
     due_us: int = 0
     dropped: bool = False
     """Whether the client will drop out. Such a task is never trained."""
+    bytes_down: int = 0
     bytes_up: int = 0
     steps: int | None = None
     """How many local steps it takes, if not those that the options give."""
@@ -70,8 +83,6 @@ class ClientTask:
     seed: int = 0
     proximal_mu: float = 0.0
     """The strength of the pull back to `weights`."""
-    returns_weights: bool = False
-    """Whether the result holds the trained weights in place of the update, for a client method to go on from."""
 
     @property
     def optimizer_state(self) -> dict[str, Array]:
@@ -87,13 +98,11 @@ class ClientTask:
         generator = self.random("shuffle")
         return [generator.permutation(len(self.y)) for _ in range(epochs)]
 
-    def result(
-        self, trained: Array, buffers: Array, loss: float, optimizer_state: Mapping[str, Array]
-    ) -> "ClientResult":
-        """The result of training this task to these weights, which it overwrites with the update."""
-        if not self.returns_weights:
-            trained -= self.weights
-        return ClientResult(trained, buffers, loss, {**self.state, **self.optimizer_entries(optimizer_state)})
+    def result(self, trained: Trained) -> "ClientResult":
+        """The result of training this task so. The update takes over the memory of the trained weights."""
+        delta = np.subtract(trained.weights, self.weights, out=trained.weights)
+        state = {**self.state, **self.optimizer_entries(trained.optimizer_state)}
+        return ClientResult(delta, trained.buffers, trained.loss, state)
 
     @staticmethod
     def optimizer_entries(optimizer_state: Mapping[str, Array]) -> dict[str, Array]:
@@ -106,7 +115,7 @@ class ClientResult:
     """What a client's training produced. The client's stages, such as clipping, change it in place."""
 
     delta: Array
-    """The update: the trained weights less those sent."""
+    """The update: the trained weights less those sent. A worker that adds it to the round's sum sends `EMPTY`."""
     buffers: Array
     loss: float
     """The mean over all examples and epochs, each before its step, without the proximal term."""
@@ -126,7 +135,9 @@ class ClientResult:
     """The rows' worth of work that a client's method did."""
     used: Used | None = None
     """What a client's method used of its task, if it trained at all."""
-    is_summed: bool = False
-    """Whether the update is already in the round's aggregate. `delta` is then empty."""
     usable: bool = True
     """False if the update or a buffer is not finite. The server then rejects it."""
+
+
+def bytes_of(arrays: Mapping[str, Array]) -> int:
+    return sum(each.nbytes for each in arrays.values()) if arrays else 0

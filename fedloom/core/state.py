@@ -1,10 +1,12 @@
 """All of a run's state, as one value. A checkpoint is this value between two rounds."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from fedloom.core.messages import ClientTask
+from fedloom.core.messages import EMPTY, ClientTask
 from fedloom.core.numeric import Array
 
 
@@ -23,6 +25,40 @@ class UploadRow(NamedTuple):
     outcome: str
 
 
+Outcome = Literal["applied", "dropped", "discarded", "rejected"]
+
+
+@dataclass(slots=True, eq=False)
+class Arrival:
+    """A task that has ended in this round, with what its upload brought beside the update."""
+
+    client: int
+    sent_round: int
+    sent_us: int
+    time_us: int
+    weight: float
+    epochs: float
+    outcome: Outcome | None = None
+    """None while a usable upload waits for its round to close. Only `settle` sets it."""
+    is_used: bool = False
+    """Whether its update went into the round's sum, or into a step."""
+    buffers: Array = field(default_factory=lambda: EMPTY)
+    state: Mapping[str, Array] = field(default_factory=dict)
+    loss: float = math.nan
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    def settle(self, outcome: Outcome) -> None:
+        assert self.outcome is None
+        self.outcome = outcome
+
+    def row(self, round: int) -> UploadRow:
+        """Its row of the uploads table, once `round` has closed."""
+        assert self.outcome
+        sent_s = self.sent_us / 1e6
+        time_s = self.time_us / 1e6
+        return UploadRow(self.client, self.sent_round, sent_s, round, time_s, round - self.sent_round, self.outcome)
+
+
 @dataclass
 class Round:
     """What has happened so far in one round."""
@@ -33,6 +69,8 @@ class Round:
     """When its clients were sent their tasks. It may have had to wait for enough of them."""
     draws: int = 0
     """How many random selections of clients it has made."""
+    questions: int = 0
+    """How many questions the strategy has asked the clients."""
     sent: Counter[int] = field(default_factory=Counter)
     """How many tasks it has sent each client."""
     client_weights: dict[int, float] = field(default_factory=dict)
@@ -43,22 +81,19 @@ class Round:
     """How many of its own tasks have brought a usable upload."""
     usable_uploads: int = 0
     """How many usable uploads it has had, those of earlier rounds' tasks included."""
-    uploads: list[UploadRow] = field(default_factory=list)
-    epochs: list[float] = field(default_factory=list)
-    """The local epochs of each of `uploads`."""
+    arrivals: list[Arrival] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     """The training loss and the clients' own metrics, over the applied uploads, once the round has closed."""
-    added: Counter[int] = field(default_factory=Counter)
-    """How many of each client's updates the strategy has added to the aggregate."""
-    added_weight: float = 0.0
-    """The total weight of the updates that were added to its aggregate."""
     sums: defaultdict[Any, Any] = field(default_factory=lambda: defaultdict(float))
     """What the strategy adds up over its uploads."""
-    aggregate: Array | None = None
     server_steps: int = 0
-    """How many times the model has changed. A round without a step is skipped."""
+    """How many times the model has changed."""
     replaced: bool = False
     """Whether the strategy set the weights and buffers outright."""
+
+    def counting_clients(self) -> list[int]:
+        """The client of each upload that was applied, or still may be."""
+        return [each.client for each in self.arrivals if each.outcome in (None, "applied")]
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,6 +37,8 @@ class Data:
     """What y is, where it could be read in two ways."""
     scale_pixels: bool | None = None
     """Whether x holds integers from 0 to 255 that a model is to get divided by 255. Unset, they are not divided."""
+    server: Any = None
+    """The server's own rows: (x, y), a torch Dataset of such pairs, or x alone for rows without labels."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,14 @@ class Rows:
                 axes = tuple(range(1, array.ndim))
                 mask |= ~np.isfinite(array.min(axes)) | ~np.isfinite(array.max(axes))
         return mask
+
+
+@dataclass(frozen=True)
+class ServerRows:
+    """Rows that were given for the server, apart from the training rows. Without labels, their y means nothing."""
+
+    rows: Rows
+    is_labelled: bool
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,7 @@ class Dataset:
     """How many of a user's following rows share text with a row."""
     notes: Sequence[str] = ()
     target_form: TargetForm = field(default_factory=TargetForm)
+    server: ServerRows | None = None
 
 
 def numbered(count: int) -> list[str]:

@@ -436,6 +436,18 @@ class Normalize(Options):
         return [given] if isinstance(given, int | float) else given
 
 
+class ServerData(Options):
+    """The server's own rows, for a strategy that trains there. No client has them."""
+
+    examples: int | None = Field(
+        None,
+        ge=1,
+        description="How many. Without a source, they are drawn from the training rows.",
+    )
+    labelled: bool = Field(True, description="false hides their labels.")
+    source: Source | None = Field(None, title="Source", description="A source of their own, by its training rows.")
+
+
 class DataOptions(Options):
     """The data set, and how it is partitioned among the clients."""
 
@@ -448,6 +460,7 @@ class DataOptions(Options):
         description="What becomes of a source's own test rows. matched gives each client some, of the classes that "
         "it trains on. resplit joins them to the training rows, and test_split applies.",
     )
+    server: ServerData | None = Field(None, title="Server", description="The server's own rows.")
     unseen_clients: float = Field(
         0.0, ge=0, lt=1, description="The share of clients, rounded up, that never train and are only scored."
     )

@@ -2,19 +2,23 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from fedloom.core import reads, user_code
+from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array
 from fedloom.core.stable_dump import stable_dump
 from fedloom.data.dataset import Dataset
 from fedloom.data.fetching import fetch_source
 from fedloom.data.io.files import Fetched, Progress, build_once, no_progress
-from fedloom.data.options import DataOptions, PythonSource
+from fedloom.data.options import DataOptions, PythonSource, Source
 from fedloom.data.partition_file import fetch_partition
 from fedloom.data.partition_options import FromFile, PythonPartition
 from fedloom.data.partition_reads import hashes_read_by
+from fedloom.data.server_rows import from_another_source
 from fedloom.data.shards import MANIFEST, Shards, is_complete, local_folder, open_shards
 from fedloom.data.sources import python, reader_of
 from fedloom.data.splits import assign_rows
@@ -35,7 +39,7 @@ def fetch(data: DataOptions, progress: Progress | None = None) -> Fetched:
 def shard(data: DataOptions, seed: int, fetched: Fetched, store: Store) -> Shards:
     """Read, partition and split, unless the store already has the result. `seed` is the run's."""
     seed = seed if data.seed is None else data.seed
-    read = cache(partial(_read, data, fetched, seed))
+    read = cache(partial(_read, data.source, fetched, seed))
     content = fetched.digest
     notes = fetched.notes
     if isinstance(data.source, PythonSource):
@@ -47,7 +51,14 @@ def shard(data: DataOptions, seed: int, fetched: Fetched, store: Store) -> Shard
         read = cache(partial(replace, dataset, notes=()))
 
     recipe = {name: value for name, value in stable_dump(data, "data").items() if name != "seed"}
-    recipe["source"] = {name: value for name, value in recipe["source"].items() if name not in _LOCATIONS}
+    recipe["source"] = _without_locations(recipe["source"])
+    if data.server and data.server.source:
+        servers_content, read_servers = _content_of(data.server.source, seed)
+        reads_alike = _without_locations(stable_dump(data.server.source, "data.source")) == recipe["source"]
+        if servers_content == content and reads_alike:
+            raise InputError("data.server.source is the clients' own. To draw rows from it, give only examples.")
+        recipe["server"]["source"] = [_without_locations(recipe["server"]["source"]), servers_content]
+        read = cache(partial(_with_servers_source, read, read_servers, data.server.labelled))
     if isinstance(data.partition, FromFile):
         recipe["partition"]["path"] = hashlib.sha256(fetch_partition(data.partition).read()).hexdigest()
     if isinstance(data.partition, PythonPartition):
@@ -78,12 +89,31 @@ def client_rows(data: DataOptions, seed: int) -> dict[str, Array]:
     This is the partition itself, before rows are held out, clients are kept unseen or a subset is drawn.
     """
     seed = seed if data.seed is None else data.seed
-    return assign_rows(data, _read(data, fetch(data), seed), seed).rows_by_client()
+    if data.server and data.server.source:  # It takes none of these rows.
+        data = data.model_copy(update={"server": None})
+    return assign_rows(data, _read(data.source, fetch(data), seed), seed).rows_by_client()
 
 
-def _read(data: DataOptions, fetched: Fetched, seed: int) -> Dataset:
+def _read(source: Source, fetched: Fetched, seed: int) -> Dataset:
     with reads.only_of_settings():
-        return reader_of(data.source).read(data.source, fetched, seed)
+        return reader_of(source).read(source, fetched, seed)
+
+
+def _without_locations(source: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in source.items() if name not in _LOCATIONS}
+
+
+def _content_of(source: Source, seed: int) -> tuple[str, Callable[[], Dataset]]:
+    """The hash of a source's content, and the function that reads it."""
+    fetched = fetch_source(source, no_progress)
+    read = cache(partial(_read, source, fetched, seed))
+    return python.content_hash(read()) if isinstance(source, PythonSource) else fetched.digest, read
+
+
+def _with_servers_source(
+    read: Callable[[], Dataset], read_servers: Callable[[], Dataset], is_labelled: bool
+) -> Dataset:
+    return from_another_source(read(), read_servers(), is_labelled)
 
 
 def _sha256(described: object) -> str:

@@ -1,7 +1,7 @@
 """Shards: the partitioned data as training reads it, in a few memory-mapped arrays and an index."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -18,12 +18,13 @@ from fedloom.data.target_form import TargetForm
 from fedloom.storage.store import Store
 
 FORMAT = 3
-"""The format of new shards. 2 added unseen clients, normalization and text, and 3 the targets' form."""
+"""The format of new shards. 2 added unseen clients, normalization and text, and 3 the targets' form and a server."""
 
 MANIFEST = "manifest.json"
 CLIENT_NAMES = "clients.json"
 SPLITS = ("train", "validation", "test")
 ARRAYS = ("x", "y", "offsets")
+SERVER = "server"
 UNSEEN_PREFIX = "unseen_"
 """What the names of the unseen clients' files begin with."""
 _UNSEEN_SUFFIX = "#unseen"
@@ -104,6 +105,10 @@ class Shards:
     """The clients that are kept out of training, numbered from 0. The splits above hold none of their rows."""
     incomplete: tuple[Incomplete, ...] = ()
     """The first row of each split that holds NaN or infinity."""
+    server: Split | None = None
+    """The server's own rows, which no client has."""
+    server_is_labelled: bool = True
+    """If not, their targets are −100, or NaN where they are no classes."""
 
     @property
     def clients(self) -> int:
@@ -155,7 +160,11 @@ def open_shards(url: str) -> Shards:
         )
 
     has_unseen = UNSEEN_PREFIX + CLIENT_NAMES in manifest["sizes"]
-    return group("", "", group(UNSEEN_PREFIX, _UNSEEN_SUFFIX, None) if has_unseen else None)
+    shards = group("", "", group(UNSEEN_PREFIX, _UNSEEN_SUFFIX, None) if has_unseen else None)
+    if "server_is_labelled" not in manifest:
+        return shards
+    x, y = (_read_rows(folder / f"{SERVER}_{name}.npy") for name in "xy")
+    return replace(shards, server=Split(x, y, np.array([0, len(y)])), server_is_labelled=manifest["server_is_labelled"])
 
 
 def write_texts(path: Path, texts: Array) -> None:

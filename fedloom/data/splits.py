@@ -15,6 +15,7 @@ from fedloom.data.options import DataOptions
 from fedloom.data.partition_file import listed_partition
 from fedloom.data.partition_options import Iid, Listed, Natural, Partition
 from fedloom.data.partitions import BY_SIZE, partition, ranks
+from fedloom.data.server_rows import drawn_rows
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Splits:
     test: ClientRows
     names: Sequence[str]
     """The clients' names, if they have any."""
+    of_the_server: Array | None = None
+    """The training rows that the server has drawn. The splits of some clients, and samples, do not say."""
 
     def __iter__(self) -> Iterator[ClientRows]:
         return iter((self.train, self.validation, self.test))
@@ -120,6 +123,8 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
         return ClientRows.of(source, rows, owners, owners.max() + 1)
 
     everything = np.arange(len(source)) if source.users is None else np.argsort(source.users, kind="stable")
+    of_the_server = drawn_rows(data.server, dataset, seed)
+    everything = everything[~np.isin(everything, of_the_server)]
     # Overlapping windows are held out by user before they are partitioned, or one client would train on
     # the text that another tests on.
     if source.users is not None and (natural or dataset.overlap):
@@ -143,7 +148,7 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
         )
     if data.test_set == "matched" and not test.sizes.any():
         test = _matched(test, train, dataset.task == "classification", stream(seed, "matched test set"))
-    return Splits(train, validation, test, names)
+    return Splits(train, validation, test, names, of_the_server)
 
 
 def draw_unseen(data: DataOptions, splits: Splits, seed: int) -> Array:

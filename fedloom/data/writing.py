@@ -11,12 +11,23 @@ import numpy as np
 from fedloom.core.errors import InputError, first_few, plural
 from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
-from fedloom.data.dataset import Dataset, Encoding, lookalike_notes
+from fedloom.data.dataset import Dataset, Encoding, Rows, lookalike_notes
 from fedloom.data.normalization import fit_normalization
 from fedloom.data.options import DataOptions
 from fedloom.data.partition_options import Listed, Natural
-from fedloom.data.ragged import is_ragged
-from fedloom.data.shards import CLIENT_NAMES, FORMAT, MANIFEST, SPLITS, UNSEEN_PREFIX, Incomplete, Spec, write_texts
+from fedloom.data.ragged import IGNORED, is_ragged
+from fedloom.data.server_rows import given_rows
+from fedloom.data.shards import (
+    CLIENT_NAMES,
+    FORMAT,
+    MANIFEST,
+    SERVER,
+    SPLITS,
+    UNSEEN_PREFIX,
+    Incomplete,
+    Spec,
+    write_texts,
+)
 from fedloom.data.splits import ClientRows, Splits, assign_rows, draw_unseen, partition_of
 from fedloom.data.target_form import Scaling, TargetForm, fit_scaling
 
@@ -32,6 +43,7 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
             "Remove it, or set data.test_set to resplit."
         )
     notes = list(_unlisted_notes(data, dataset, splits))
+    of_the_server = splits.of_the_server
     if data.subset < 1:
         splits = splits.sample(data.subset, stream(seed, "subset"))
     unseen = draw_unseen(data, splits, seed)
@@ -55,6 +67,8 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
         _write_splits(folder, UNSEEN_PREFIX, kept_out, encoding, target_dtype)
         incomplete[f"{UNSEEN_PREFIX}incomplete"] = list(_incomplete(dataset, kept_out))
 
+    server = _write_server_rows(folder, data, dataset, train.source, of_the_server, encoding, seed)
+
     outputs = dataset.train.y.shape[1] if dataset.task == "regression" else len(dataset.labels)
     notes += [*dataset.notes, *lookalike_notes(dataset.user_names, "clients"), *encoding.notes]
     notes += _scaling_notes(form.scaling)
@@ -67,6 +81,7 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
         "preprocessing": encoding.preprocessing | normalization,
         "notes": [*notes, *_split_notes(data, dataset, *seen)],
         **incomplete,
+        **server,
         "sizes": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest))
@@ -108,6 +123,31 @@ def _write_splits(folder: Path, prefix: str, splits: Splits, inputs: Encoding, t
         _write_rows(folder / f"{prefix}{name}_y.npy", split.source.y, split.rows, lambda y: y.astype(target_dtype))
         np.save(folder / f"{prefix}{name}_offsets.npy", np.concatenate([[0], np.cumsum(split.sizes)]))
     (folder / f"{prefix}{CLIENT_NAMES}").write_text(json.dumps(list(splits.names)))
+
+
+def _write_server_rows(
+    folder: Path, data: DataOptions, dataset: Dataset, source: Rows, drawn: Array | None, inputs: Encoding, seed: int
+) -> dict[str, bool]:
+    """Write the server's rows, if it has any, and return what the manifest says of them."""
+    is_labelled = data.server is None or data.server.labelled
+    if dataset.server:
+        source = dataset.server.rows
+        rows = given_rows(data.server, dataset.server, seed)
+        is_labelled &= dataset.server.is_labelled
+    elif drawn is not None and len(drawn):
+        rows = drawn
+    else:
+        return {}
+    dtype = _TARGET_DTYPES.get(dataset.task, np.int64)
+    _write_rows(folder / f"{SERVER}_x.npy", source.x, rows, inputs.apply)
+    if is_labelled:
+        _write_rows(folder / f"{SERVER}_y.npy", source.y, rows, lambda y: y.astype(dtype))
+    elif is_ragged(source.y):
+        raise InputError("data.server.labelled: a response is part of the text that the model reads. Remove it.")
+    else:
+        hidden = np.int64(IGNORED) if dtype is np.int64 else np.float32(np.nan)
+        np.save(folder / f"{SERVER}_y.npy", np.full((len(rows), *source.y.shape[1:]), hidden))
+    return {"server_is_labelled": is_labelled}
 
 
 def _write_rows(path: Path, array: Array, rows: Array, encode: Callable[[Array], Array]) -> None:

@@ -46,7 +46,7 @@ class Clock:
 
     @property
     def upload_is_due(self) -> bool:
-        return bool(self._arrivals) and self._arrivals[0][0] == self.now_us
+        return bool(self._arrivals) and self._arrivals[0][0] <= self.now_us
 
     def available(self) -> int:
         """How many clients are available, busy or not."""
@@ -119,6 +119,14 @@ class Clock:
         self.round.client_weights[task.client] = task.weight
         self.round.expected_uploads += 1
 
+    def count_answer(self, client: int, work: float, bytes_down: int, bytes_up: int) -> int:
+        """Add what a client's answer to a question costs to the totals, and return how long it takes."""
+        totals = self.state.totals
+        totals.bytes_down += bytes_down
+        totals.bytes_up += bytes_up
+        totals.client_epochs += work / int(self.examples[client])
+        return self.fleet.duration_us(client, work, bytes_down, bytes_up)
+
     def requeue(self, tasks: Iterable[ClientTask]) -> None:
         """Put these tasks in the place of their clients' tasks in flight, once it is known how long they take."""
         self.state.in_flight |= {task.client: task for task in tasks}
@@ -130,7 +138,9 @@ class Clock:
     def advance(self, alarm_us: int | None) -> ClientTask | None:
         """Move time on to the next upload and return its task, still in flight; or to the alarm, if that is sooner."""
         if self._arrivals and (alarm_us is None or self._arrivals[0][0] <= alarm_us):
-            self.state.time_us, client = heapq.heappop(self._arrivals)
+            due_us, client = heapq.heappop(self._arrivals)
+            # An upload waits while the server waits for answers to a question.
+            self.state.time_us = max(due_us, self.now_us)
             self._idle_wakes = 0
             return self.state.in_flight[client]
         self._idle_wakes += not self._arrivals
@@ -140,5 +150,5 @@ class Clock:
                 "seconds, and too few clients will ever be available when it asks. "
                 "Lengthen the trace or repeat it, or lower strategy.min_participants."
             )
-        self.state.time_us = alarm_us
+        self.state.time_us = max(alarm_us, self.now_us)
         return None

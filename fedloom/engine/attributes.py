@@ -3,46 +3,133 @@
 import functools
 import inspect
 from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.schedules import Schedule
 from fedloom.algorithms.server.selection import Selection
+from fedloom.algorithms.server.server import Server
 from fedloom.core.errors import InputError
+from fedloom.core.messages import FlatModel
 from fedloom.core.options import Options
-from fedloom.engine.codec import SCHEDULES, encode
+from fedloom.engine.codec import SCHEDULES, SavedObject, SavedWeights, encode
+from fedloom.training.methods import copy_class_attributes
+from fedloom.training.weights import Weights, as_flat, check_architecture
+
+Place = tuple[Any, ...]
+"""An attribute's name, followed by the keys and the indices that lead to something inside it."""
+_WITH_STATE_DICT = nn.Module | Optimizer | LRScheduler
 
 
-def attributes_of(owner: Strategy | Selection) -> dict[str, Any]:
-    """The attributes to checkpoint: all but functions and options, which the factory makes again."""
-    attributes = {}
-    for name, value in vars(owner).items():
-        if inspect.isroutine(value) or isinstance(value, functools.partial | type | Options):
-            continue
-        if isinstance(value, Schedule) and type(value) not in SCHEDULES:
-            continue
-        value = dict(value) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
+class Attributes:
+    """The attributes of one strategy or selection, which has just been started."""
+
+    def __init__(self, owner: Strategy | Selection, server: Server) -> None:
+        self._owner = owner
+        self._server = server
+        copy_class_attributes(owner)
+        # Nothing is pickled, so a checkpoint can only fill in the objects that starting has made again.
+        self._made_at_start = dict(_objects_in(self._kept(), ()))
+
+    def saved(self) -> dict[str, Any]:
+        """What a checkpoint holds of them."""
+        saved = {}
+        for name, value in self._kept().items():
+            try:
+                saved[name] = self._saved(value, (name,))
+                encode(saved[name])
+            except TypeError as error:
+                is_strategy = isinstance(self._owner, Strategy)
+                raise InputError(
+                    f"The {'strategy' if is_strategy else 'selection'}'s attribute '{name}' cannot be checkpointed: "
+                    f"{error}. Keep numbers, text, arrays, weights, modules and optimizers, in lists, tuples, sets and "
+                    f"dicts; draw random numbers from {'server' if is_strategy else 'pool'}.random."
+                ) from None
+        return saved
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        for name, value in saved.items():
+            setattr(self._owner, name, self._restored(value, vars(self._owner).get(name), (name,)))
+        self._made_at_start = dict.fromkeys(self._made_at_start)  # The strategy may replace and so free them.
+
+    def _kept(self) -> dict[str, Any]:
+        """All but functions, options and custom schedules, which the factory makes again."""
+        return {name: value for name, value in vars(self._owner).items() if not _is_made_again(value)}
+
+    def _saved(self, value: Any, place: Place) -> Any:
+        if isinstance(value, Weights):
+            return SavedWeights(*as_flat(value)[:2])
+        if isinstance(value, _WITH_STATE_DICT):
+            if place not in self._made_at_start and not self._is_the_runs_model(value):
+                raise TypeError(f"its {type(value).__name__} must be made in __init__ or on_start")
+            modes = [part.training for part in value.modules()] if isinstance(value, nn.Module) else []
+            return SavedObject(self._saved(value.state_dict(), place), modes)
+        if isinstance(value, dict):
+            return {key: self._saved(inner, (*place, key)) for key, inner in value.items()}
+        if type(value) in (list, tuple, deque):
+            items = [self._saved(inner, (*place, index)) for index, inner in enumerate(value)]
+            return tuple(items) if isinstance(value, tuple) else items
+        return value
+
+    def _restored(self, value: Any, fresh: Any, place: Place) -> Any:
+        """A saved value, in the `fresh` one where something else may hold that, or where its class matters."""
+        if isinstance(value, SavedWeights):
+            return self._server.named(FlatModel(value.weights, value.buffers))
+        if isinstance(value, SavedObject):
+            return self._filled(self._made_at_start.get(place), value)
+        if isinstance(value, Tensor) and place in self._made_at_start and fresh.shape == value.shape:
+            with torch.no_grad():
+                return fresh.copy_(value)
+        if isinstance(value, dict):
+            known = fresh if isinstance(fresh, dict) else {}
+            items = {key: self._restored(inner, known.get(key), (*place, key)) for key, inner in value.items()}
+            known.clear()  # Refilled, a defaultdict keeps its factory.
+            for key, inner in items.items():
+                known[key] = inner
+            return known
+        if isinstance(value, list | tuple):
+            earlier = dict(enumerate(fresh)) if isinstance(fresh, list | tuple | deque) else {}
+            parts = [self._restored(inner, earlier.get(index), (*place, index)) for index, inner in enumerate(value)]
+            return deque(parts, fresh.maxlen) if isinstance(fresh, deque) else type(value)(parts)
+        return value
+
+    def _filled(self, made: Any, saved: SavedObject) -> Any:
+        made = self._server.model(self._server.weights) if made is None else made
+        made.load_state_dict(saved.state)
+        if isinstance(made, nn.Module):
+            for part, is_training in zip(made.modules(), saved.modes, strict=True):
+                part.training = is_training
+        return made
+
+    def _is_the_runs_model(self, value: object) -> bool:
+        if not isinstance(value, nn.Module):
+            return False
         try:
-            encode(value)
-        except TypeError as error:
-            kind, source = ("strategy", "server") if isinstance(owner, Strategy) else ("selection", "pool")
-            raise InputError(
-                f"The {kind}'s attribute '{name}' cannot be checkpointed: {error}. Keep numbers, text and arrays, "
-                f"in lists, tuples, sets and dicts; draw random numbers from {source}.random."
-            ) from None
-        attributes[name] = value
-    return attributes
+            check_architecture(self._server._layout, value)
+        except InputError:
+            return False
+        return True
 
 
-def restore_attributes(owner: Strategy | Selection, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        # Refilled in place, a defaultdict keeps its factory and a deque its length.
-        fresh = vars(owner).get(name)
-        if isinstance(fresh, dict) and isinstance(value, dict):
-            fresh.clear()
-            fresh.update(value)
-        elif isinstance(fresh, deque) and isinstance(value, list):
-            fresh.clear()
-            fresh.extend(value)
-        else:
-            setattr(owner, name, value)
+def _is_made_again(value: object) -> bool:
+    if isinstance(value, Schedule):
+        return type(value) not in SCHEDULES
+    return inspect.isroutine(value) or isinstance(value, functools.partial | type | Options)
+
+
+def _objects_in(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """The modules, the optimizers and the tensors that those may step, each with its place."""
+    if isinstance(value, _WITH_STATE_DICT) or (isinstance(value, Tensor) and value.requires_grad and value.is_leaf):
+        yield place, value
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _objects_in(inner, (*place, key))
+    elif isinstance(value, list | tuple | deque):
+        for index, inner in enumerate(value):
+            yield from _objects_in(inner, (*place, index))

@@ -48,9 +48,9 @@ class BypassCheck:
         # An error is left to the training itself, which has all the rows.
         with contextlib.suppress(Exception):
             model, arrays = hooks.without_effects().assign(client)
-            task = context.with_local_data(ClientTask(client, *model, sent_round=1, arrays=arrays))
+            task = context.loaded(ClientTask(client, *model, sent_round=1, arrays=arrays))
             with context.training([task]):
-                used = context.train([replace(task, x=task.x[:rows], y=task.y[:rows])])[0].used
+                used = context.architecture.train([replace(task, x=task.x[:rows], y=task.y[:rows])])[0].used
         self.judge(used)
 
     def judge(self, used: Used | None) -> None:

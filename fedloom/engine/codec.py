@@ -4,13 +4,14 @@ An array or a record that many places share is written once, and is shared again
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedloom.algorithms.server.base import Upload
 from fedloom.algorithms.server.schedules import Always, ByQuorum, InRounds, OnTick
+from fedloom.algorithms.server.upload import Upload
 from fedloom.core.messages import ClientTask
 from fedloom.core.numeric import Array
 from fedloom.core.state import Cohort, RunState, Totals
@@ -18,6 +19,24 @@ from fedloom.training.client_state import as_numpy, dtype_that_numpy_lacks
 
 SCHEDULES = (InRounds, ByQuorum, OnTick, Always)
 """The schedules that a user's strategy may choose, and so may change as it goes."""
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    """A `Weights` among a strategy's attributes."""
+
+    weights: Array
+    buffers: Array
+
+
+@dataclass(frozen=True)
+class SavedObject:
+    """A module, an optimizer or a scheduler among a strategy's attributes."""
+
+    state: dict[str, Any]
+    """Its `state_dict`."""
+    modes: list[bool]
+    """For each part of a module, whether it is in training mode."""
 
 
 def _stored(kind: type, fields: str, **renamed: str) -> tuple[type, dict[str, str]]:
@@ -48,6 +67,8 @@ _RECORDS = {
     "Upload": _stored(
         Upload, "client delta sent_weights buffers weight sent_round staleness steps learning_rate arrays"
     ),
+    "Weights": _stored(SavedWeights, "weights buffers"),
+    "Object": _stored(SavedObject, "state modes"),
     "InRounds": _stored(InRounds, "min_participants fraction over_selection deadline_ms"),
     "ByQuorum": _stored(ByQuorum, "min_participants clients fraction"),
     "OnTick": _stored(OnTick, "min_participants period_ms"),

@@ -44,7 +44,7 @@ class Evaluator:
         self._scored = [f"{split}_{name}" for split in self._splits for name in scorer.names(split)]
 
         # A model with local tensors is whole only on a client. The server has just their first values.
-        are_whole = not context.roles.local
+        are_whole = not context.architecture.roles.local
         has_own_models = hooks.own_models() is not None
         self._scores_global = are_whole and not (has_own_models and hooks.strategy.leads_with_own_models)
         self._scores_own = are_whole and has_own_models and options.own_models_on_all_rows

@@ -1,19 +1,25 @@
-"""The exchange of tasks and uploads between the server and its clients, on the simulated clock."""
+"""The exchange of tasks and uploads between the server and its clients, on the simulated clock.
+
+Training is lazy: the first upload that falls due starts the training of every task in flight whose result will be used.
+So the cohorts follow from the order of simulated events alone, and asynchronous strategies train many clients at once.
+Only a client method's tasks train as soon as they are sent, since nothing else tells when they are due.
+"""
 
 import functools
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Sequence
 
 from fedloom.aggregation.aggregators import BufferMean
-from fedloom.algorithms.server.base import Upload
+from fedloom.algorithms.server.base import sums_on_workers
+from fedloom.algorithms.server.upload import Upload
 from fedloom.core.messages import ClientResult, ClientTask
-from fedloom.core.numeric import Array, read_only
-from fedloom.core.state import UploadRow
+from fedloom.core.numeric import read_only
+from fedloom.core.state import Arrival
 from fedloom.devices.clock import Clock
 from fedloom.engine.bypass import BypassCheck
+from fedloom.engine.dispatch import Dispatcher
 from fedloom.engine.ending import check_rejections
 from fedloom.engine.hooks import Hooks
 from fedloom.model_stores.base import ModelStore
@@ -25,37 +31,29 @@ log = logging.getLogger(__name__)
 _REJECTIONS_TO_WARN_OF = 5
 
 
-@dataclass
-class _Usable:
-    """A usable upload's data, kept until its round closes and it is known whether the strategy applied it."""
-
-    row: int
-    weight: float
-    buffers: Array
-    state: dict[str, Array]
-    loss: float
-    metrics: dict[str, float]
-    is_used: bool
-
-
 class Exchange:
     """Sends the tasks that the strategy's schedule asks for, and hands their uploads to the strategy."""
 
     def __init__(
         self, hooks: Hooks, model_store: ModelStore, clock: Clock, client_states: ClientStates, bypass: BypassCheck
     ) -> None:
+        context = model_store.context
+        self.dispatcher = Dispatcher(hooks, model_store, clock, client_states)
         self._hooks = hooks
         self._strategy = hooks.strategy
         self._model_store = model_store
+        self._training = model_store.training
         self._clock = clock
         self._state = clock.state
         self._client_states = client_states
         self._bypass = bypass
-        self._pipeline = model_store.context.pipeline
-        self._train = model_store.context.options.train
-        self._measures_work = trains_its_own_way(model_store.context.client)
+        self._pipeline = context.pipeline
+        self._train = context.options.train
+        self._measures_work = trains_its_own_way(context.architecture.client)
+        self._sums_on_workers = sums_on_workers(hooks.strategy)
+        self._summed: set[int] = set()
+        """The clients whose updates the workers have added to the round's sum."""
         self._rejections = 0
-        self._usable: list[_Usable] = []
 
     def check_schedule(self) -> None:
         """Refuse a schedule that could never end a round. A method's work counts once its first tasks have shown it."""
@@ -63,183 +61,125 @@ class Exchange:
 
     def run_round(self) -> None:
         """Send tasks and receive uploads until the schedule ends the round."""
-        schedule, clock = self._strategy.schedule, self._clock
+        schedule = self._strategy.schedule
+        clock = self._clock
+        self._summed.clear()
         while not schedule.is_over(clock) and not self._state.divergence:
-            self._send(schedule.clients_to_send(clock))
+            if drawn := schedule.clients_to_send(clock):
+                self._send(drawn)
             if not schedule.is_over(clock) and (task := clock.advance(schedule.alarm_us(clock))):
                 self._receive(task)
 
-    def close_round(self) -> None:
-        """After the strategy's last hook: commit the buffers and client states of the uploads that it applied.
-
-        If the model did not step, every upload is discarded. If the strategy called `aggregate`, the uploads that it
-        never passed to `add` are discarded.
-        """
-        state, round, usable, self._usable = self._state, self._clock.round, self._usable, []
-        buffers, loss_sum, examples = BufferMean(self._hooks.server.is_counter), 0.0, 0
-        adds_up, reported = round.aggregate is not None, defaultdict(list)
-        for each in usable:
-            row = round.uploads[each.row]
-            if not (round.server_steps and (each.is_used or not adds_up or round.added[row.client] > 0)):
-                round.uploads[each.row] = row._replace(outcome="discarded")
-                continue
-            round.added[row.client] -= not each.is_used
-            buffers.add(each.buffers, each.weight)
-            if self._strategy.schedule.is_synchronous:
-                self._client_states.put("client", row.client, each.state)
-            for name, value in each.metrics.items():
-                reported[f"client_{name}"].append(value)
-            if math.isfinite(each.loss):
-                size = int(self._clock.examples[row.client])
-                loss_sum, examples = loss_sum + each.loss * size, examples + size
-        round.metrics = {"train_loss": loss_sum / examples} if examples else {}
-        round.metrics |= {name: sum(values) / len(values) for name, values in reported.items()}
-        if buffers.weight and not round.replaced:
-            server = self._hooks.server
-            replied = server._replied_weight / server.total_weight if self._strategy._averages_over_all else 1
-            state.buffers = buffers.mixed_into(state.buffers, self._strategy.buffer_share * replied)
-
-    def duration_us(self, client: int, share_of_work: float = 1) -> int:
-        """The simulated time of a task of this client, with that share of the work that `train` gives."""
-        rows = self._train.count_rows(int(self._clock.examples[client]))
-        return self._clock.fleet.duration_us(client, share_of_work * rows, *self._traffic(client, 1))
+    def close_round(self, is_skipped: bool) -> None:
+        """After the strategy's last hook: settle each usable upload, and commit what the applied ones brought."""
+        round = self._clock.round
+        # A strategy that aggregates has left out whatever it did not add.
+        needs_use = self._model_store.round_sum.was_asked_for
+        for arrival in round.arrivals:
+            if arrival.outcome is None:
+                is_left_out = is_skipped or (needs_use and not arrival.is_used)
+                arrival.settle("discarded" if is_left_out else "applied")
+        applied = [arrival for arrival in round.arrivals if arrival.outcome == "applied"]
+        if self._strategy.schedule.is_synchronous:
+            for arrival in applied:
+                self._client_states.put("client", arrival.client, arrival.state)
+        if round.server_steps and not round.replaced:
+            self._average_buffers(applied)
+        round.metrics = self._clients_metrics(applied)
+        for arrival in round.arrivals:
+            arrival.state = {}  # A strategy may keep the upload.
 
     def _check_schedule(self, share_of_work: float) -> None:
-        self._strategy.schedule.check(self._clock, functools.partial(self.duration_us, share_of_work=share_of_work))
-
-    def _traffic(self, client: int, sent_together: int) -> tuple[int, int]:
-        return self._hooks.traffic(client, *self._model_store.traffic(client, sent_together))
-
-    def _work(self, task: ClientTask) -> float:
-        """A task's work in rows: what was measured, or else what the options give."""
-        if task.work is not None:
-            return task.work
-        return self._train.count_rows(int(self._clock.examples[task.client]), task.steps)
+        duration_us = functools.partial(self.dispatcher.duration_us, share_of_work=share_of_work)
+        self._strategy.schedule.check(self._clock, duration_us)
 
     def _send(self, drawn: list[int]) -> None:
-        """Send each of these clients a task. One that is drawn twice trains once and counts twice."""
-        if not drawn:
-            return
-        round = self._clock.round
-        times_drawn = Counter(drawn)
-        thresholds = self._pipeline.thresholds(self._state.pipeline)  # of clipping and zeroing
-        whole = self._train.steps or self._train.epochs
-        limits = self._clock.fleet.partial_work(round.number, round.sent.total(), len(times_drawn), whole)
         is_first = self._state.last_sent_us < 0
-        downloads: dict[ClientTask, int] = {}
-        for (client, times), limit in zip(times_drawn.items(), limits, strict=True):
-            traffic = self._traffic(client, len(times_drawn))
-            task, bytes_down = self._make_task(client, times, self._steps_of(client, limit), traffic, thresholds)
-            self._clock.dispatch(task)
-            downloads[task] = bytes_down
-        if self._measures_work:
-            measured = self._measured(downloads)
-            self._clock.requeue(measured)
-            if is_first:
-                self._check_schedule(min(self._work(task) / self._work(replace(task, work=None)) for task in measured))
+        tasks = self.dispatcher.send(drawn)
+        if not self._measures_work:
+            return
+        measured = self._measured(sorted(tasks, key=_by_arrival))
+        self._clock.requeue(measured)
+        if is_first:
+            planned = self.dispatcher.planned_work
+            self._check_schedule(
+                min(self.dispatcher.work(task) / planned(task.client, task.steps) for task in measured)
+            )
 
-    def _steps_of(self, client: int, limit: int | None) -> int | None:
-        """The steps of a straggler, whose limit is in steps if `train.steps` is set, and otherwise in epochs."""
-        if limit is None or self._train.steps:
-            return limit
-        return limit * self._train.steps_per_epoch(int(self._clock.examples[client]))
-
-    def _make_task(
-        self, client: int, times: int, steps: int | None, traffic: tuple[int, int], thresholds: Mapping[str, float]
-    ) -> tuple[ClientTask, int]:
-        """A client's task, and the bytes that it downloads. Only a straggler that stops early has `steps`."""
-        round = self._clock.round
-        fleet = self._clock.fleet
-        model, arrays = self._hooks.assign(client)
-        bytes_down = traffic[0] + _bytes_of(arrays)
-        self._state.totals.bytes_down += bytes_down
-        partial = fleet.options.partial_work
-        is_given_up = steps is not None and partial is not None and not partial.keep
-        rows = self._train.count_rows(int(self._clock.examples[client]), steps)
-        task = ClientTask(
-            client,
-            *model,
-            state=self._client_states.get("client", client),
-            thresholds=thresholds,
-            weight=self._hooks.weight(client) * times,
-            sent_round=round.number,
-            repeat=round.sent[client],
-            sent_us=self._state.time_us,
-            due_us=self._due_us(client, rows, bytes_down, traffic[1]),
-            dropped=is_given_up or fleet.drops(round.number, client, round.sent[client]),
-            bytes_up=traffic[1],
-            steps=steps,
-            arrays=arrays,
-        )
-        return task, bytes_down
-
-    def _due_us(self, client: int, work: float, bytes_down: int, bytes_up: int) -> int:
-        clock = self._clock
-        return clock.now_us + clock.selecting_us + clock.fleet.duration_us(client, work, bytes_down, bytes_up)
-
-    def _measured(self, downloads: Mapping[ClientTask, int]) -> list[ClientTask]:
-        """Train tasks that were just sent, and return them with the work that they took and all that they upload."""
-        tasks = sorted(downloads, key=_by_arrival)
-        results = self._model_store.train_now(tasks, self._strategy.schedule.waits_for_all)
+    def _measured(self, tasks: Sequence[ClientTask]) -> list[ClientTask]:
+        """Train tasks that were just sent, and return them with their real durations."""
+        arriving = [task for task in tasks if not task.dropped]
+        dropping = [task for task in tasks if task.dropped]
+        self._start(arriving, is_summed=self._sums_on_workers and self._strategy.schedule.waits_for_all)
+        # Apart from the others, whose cohorts and sums they must not change.
+        self._start(dropping, is_summed=False)
         measured = []
-        for task, result in zip(tasks, results, strict=True):
-            assert result.work is not None
+        for task in tasks:
+            result = self._training.result(task, is_early=True)
             self._bypass.judge(result.used)
-            bytes_up = task.bytes_up + _bytes_of(result.arrays)
-            due_us = self._due_us(task.client, result.work, downloads[task], bytes_up)
-            measured.append(replace(task, work=result.work, bytes_up=bytes_up, due_us=due_us))
+            measured.append(self.dispatcher.retimed(task, result))
+        for task in dropping:
+            self._training.forget(task)
         return measured
 
+    def _start(self, tasks: Sequence[ClientTask], is_summed: bool) -> None:
+        self._training.start(tasks, self._model_store.round_sum if is_summed else None)
+        if is_summed:
+            self._summed.update(task.client for task in tasks)
+
     def _receive(self, task: ClientTask) -> None:
-        """End a task that is due: record its outcome, and apply its result if that is wanted and usable."""
-        state, round = self._state, self._clock.round
-        result = None
-        if task.dropped:
-            outcome = "dropped"
-        elif not self._strategy.schedule.accepts(task, self._clock):
-            outcome = "discarded"
-        else:
-            result = self._model_store.train_client(task, self._tasks_to_train)
-            outcome = "applied" if result.usable else "rejected"
-
-        del state.in_flight[task.client]
-        state.cohorts.pop(task.client, None)  # A discarded task may have begun to train.
-        staleness = round.number - task.sent_round
-        times = task.sent_us / 1e6, round.number, state.time_us / 1e6
-        round.uploads.append(UploadRow(task.client, task.sent_round, *times, staleness, outcome))
-        round.epochs.append(self._work(task) / int(self._clock.examples[task.client]))
-        state.totals.bytes_up += 0 if task.dropped else task.bytes_up
-        self._pipeline.observe(state.pipeline, task.client, outcome, result.measurements if result else {})
-        if result and result.usable:
-            self._apply(task, result, staleness)
-        elif not staleness:
-            round.expected_uploads -= 1
-        if outcome == "rejected":
-            self._rejections += 1
-            level = logging.WARNING if self._rejections <= _REJECTIONS_TO_WARN_OF else logging.INFO
-            log.log(level, "Rejected client %d's upload in round %d: it is not finite.", task.client, round.number)
-        check_rejections(state, outcome)
-
-    def _tasks_to_train(self) -> list[ClientTask]:
-        """The tasks in flight that have not begun to train and whose uploads will be needed, soonest first."""
+        """End a task that is due, and hand its result to the strategy if that is wanted and usable."""
         state = self._state
-        untrained = [task for task in state.in_flight.values() if not task.dropped and task.client not in state.cohorts]
-        untrained.sort(key=_by_arrival)
-        return self._strategy.schedule.expected(self._clock, untrained)
+        round = self._clock.round
+        is_wanted = not task.dropped and self._strategy.schedule.accepts(task, self._clock)
+        result = self._result_of(task) if is_wanted else None
+        self._training.forget(task)
+        del state.in_flight[task.client]
+        state.totals.bytes_up += 0 if task.dropped else task.bytes_up
 
-    def _apply(self, task: ClientTask, result: ClientResult, staleness: int) -> None:
-        round, examples = self._clock.round, int(self._clock.examples[task.client])
+        epochs = self.dispatcher.work(task) / int(self._clock.examples[task.client])
+        arrival = Arrival(task.client, task.sent_round, task.sent_us, state.time_us, task.weight, epochs)
+        round.arrivals.append(arrival)
+        if result is None:
+            arrival.settle("dropped" if task.dropped else "discarded")
+        elif not result.usable:
+            arrival.settle("rejected")
+            self._log_rejection(task)
+        # To the stages and the watch for divergence, an upload counts as soon as the server has seen it.
+        seen_as = arrival.outcome or "applied"
+        self._pipeline.observe(state.pipeline, task.client, seen_as, result.measurements if result else {})
+        if result and result.usable:
+            self._hand_over(task, result, arrival)
+        elif task.sent_round == round.number:
+            round.expected_uploads -= 1
+        check_rejections(state, seen_as)
+
+    def _result_of(self, task: ClientTask) -> ClientResult:
+        if not self._training.has_started(task):
+            in_flight = self._state.in_flight.values()
+            untrained = [each for each in in_flight if not each.dropped and not self._training.has_started(each)]
+            needed = self._strategy.schedule.expected(self._clock, sorted(untrained, key=_by_arrival))
+            self._start(needed, self._sums_on_workers)
+        return self._training.result(task)
+
+    def _hand_over(self, task: ClientTask, result: ClientResult, arrival: Arrival) -> None:
+        round = self._clock.round
+        staleness = round.number - task.sent_round
         round.usable_uploads += 1
         round.fresh_uploads += not staleness
-        row = len(round.uploads) - 1
-        usable = _Usable(row, task.weight, result.buffers, result.state, result.loss, result.metrics, result.is_summed)
-        self._usable.append(usable)
-        if not self._strategy.schedule.is_synchronous:
+        arrival.buffers = result.buffers
+        arrival.loss = result.loss
+        arrival.metrics = result.metrics
+        if self._strategy.schedule.is_synchronous:
+            arrival.state = result.state
+        else:
             # At once, since the client may be sent its next task before the round closes.
             self._client_states.put("client", task.client, result.state)
-            usable.state = {}
-        if result.is_summed:
+        if task.client in self._summed:
+            self._model_store.round_sum.count(task.client, task.weight)
+            arrival.is_used = True
             return
+        planned_rate = self._train.learning_rate(task.sent_round)
         upload = Upload(
             client=task.client,
             delta=read_only(result.delta),
@@ -248,21 +188,46 @@ class Exchange:
             weight=task.weight,
             sent_round=task.sent_round,
             staleness=staleness,
-            steps=result.steps or task.steps or self._train.count_steps(examples),
-            learning_rate=self._train.learning_rate(task.sent_round)
-            if result.learning_rate is None
-            else result.learning_rate,
+            steps=result.steps or task.steps or self._train.count_steps(int(self._clock.examples[task.client])),
+            learning_rate=planned_rate if result.learning_rate is None else result.learning_rate,
             arrays=result.arrays,
+            _arrival=arrival,
         )
-        steps, added = round.server_steps, round.added[task.client]
+        steps_before = round.server_steps
         self._hooks.on_upload(upload)
-        usable.is_used = round.server_steps > steps or round.added[task.client] > added
-        round.added[task.client] = added  # From here on, `added` counts only what `on_round_end` adds.
+        if round.server_steps > steps_before:
+            arrival.is_used = True
+
+    def _log_rejection(self, task: ClientTask) -> None:
+        self._rejections += 1
+        level = logging.WARNING if self._rejections <= _REJECTIONS_TO_WARN_OF else logging.INFO
+        round = self._clock.round.number
+        log.log(level, "Rejected client %d's upload in round %d: it is not finite.", task.client, round)
+
+    def _average_buffers(self, applied: Sequence[Arrival]) -> None:
+        server = self._hooks.server
+        mean = BufferMean(server.is_counter)
+        for arrival in applied:
+            mean.add(arrival.buffers, arrival.weight)
+        if mean.weight:
+            replied = server._replied_weight / server.total_weight if self._strategy._averages_over_all else 1
+            self._state.buffers = mean.mixed_into(self._state.buffers, self._strategy.buffer_share * replied)
+
+    def _clients_metrics(self, applied: Sequence[Arrival]) -> dict[str, float]:
+        """The training loss over these uploads' rows, and the mean of whatever their clients have reported."""
+        loss_sum = 0.0
+        examples = 0
+        reported = defaultdict(list)
+        for arrival in applied:
+            for name, value in arrival.metrics.items():
+                reported[f"client_{name}"].append(value)
+            if math.isfinite(arrival.loss):
+                size = int(self._clock.examples[arrival.client])
+                loss_sum += arrival.loss * size
+                examples += size
+        metrics = {"train_loss": loss_sum / examples} if examples else {}
+        return metrics | {name: sum(values) / len(values) for name, values in reported.items()}
 
 
 def _by_arrival(task: ClientTask) -> tuple[int, int]:
     return task.due_us, task.client
-
-
-def _bytes_of(arrays: Mapping[str, Array]) -> int:
-    return sum(each.nbytes for each in arrays.values()) if arrays else 0

@@ -1,13 +1,14 @@
-"""Calling a strategy's hooks. A user's run with the global generators seeded, as a client's code does."""
+"""Calling a strategy's hooks. They run with the global generators seeded, as a client's code does."""
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy, overrides
+from fedloom.algorithms.server.server import Server
+from fedloom.algorithms.server.upload import Upload
 from fedloom.core.large_arrays import snapshot
 from fedloom.core.messages import FlatModel
 from fedloom.core.numeric import Array
@@ -16,19 +17,18 @@ from fedloom.core.state import RunState
 from fedloom.training.isolation import isolated, seed_globals
 
 _CPU = torch.device("cpu")
+_UNSEEDED = contextlib.nullcontext()
+_HOOKS = ("on_round_start", "assign", "weight", "traffic", "on_upload", "on_round_end", "metrics", "own_models")
 
 
 @contextlib.contextmanager
-def seeded(seed: int, purpose: str, round: int = 0, client: int = 0, repeat: int = 0) -> Iterator[None]:
-    """Run a user's code on the server, with the global generators seeded by this key and on one thread."""
-    with isolated(_CPU):
-        seed_globals(stream(seed, f"server: {purpose}", round, client, repeat), _CPU)
+def seeded(
+    seed: int, purpose: str, round: int = 0, client: int = 0, repeat: int = 0, device: torch.device = _CPU
+) -> Iterator[None]:
+    """Run a method's code on the server, with the global generators seeded by this key and on one thread."""
+    with isolated(device):
+        seed_globals(stream(seed, f"server: {purpose}", round, client, repeat), device)
         yield
-
-
-def is_users(function: Callable[..., Any]) -> bool:
-    """Whether a function is not fedloom's. Those never draw from the global generators, and are spared the seeding."""
-    return not (getattr(function, "__module__", None) or "").startswith("fedloom.")
 
 
 class Hooks:
@@ -39,16 +39,21 @@ class Hooks:
         self.server = server
         self._state = state
         self._seed = seed
+        self._overridden = {hook for hook in _HOOKS if overrides(strategy, hook)}
 
     def on_start(self) -> None:
         # The same draws on resuming, whatever the round.
-        with seeded(self._seed, "on_start"):
+        with seeded(self._seed, "on_start", device=self.server._device):
             self.strategy.on_start(self.server)
+
+    def on_round_start(self) -> None:
+        with self._calling("on_round_start"):
+            self.strategy.on_round_start(self.server)
 
     def assign(self, client: int) -> tuple[FlatModel, dict[str, Array]]:
         """The model and the arrays that the strategy sends a client now, as read-only copies."""
         with self._calling("assign", client, self._state.current_round.sent[client]):
-            weights, buffers, correction = self.strategy.assign(self.server, client)
+            weights, buffers, correction = self.server._flat(self.strategy.assign(self.server, client))
         model = FlatModel(snapshot(weights), snapshot(buffers), None if correction is None else snapshot(correction))
         return model, self.server._outbox.pop(client, {})
 
@@ -79,23 +84,24 @@ class Hooks:
 
     def without_effects(self) -> "Hooks":
         """The hooks of a copy of the strategy, to learn what it would send without changing the run."""
-        if type(self.strategy).assign is Strategy.assign:
+        if not overrides(self.strategy, "assign"):
             return self
         server = self.server._forgetful()
         strategy = copy.deepcopy(self.strategy, {id(self.server): server})
         return Hooks(strategy, server, self._state, self._seed)
 
-    def _each_seeded(self, models: Iterator[FlatModel]) -> Iterator[FlatModel]:
+    def _each_seeded(self, models: Iterator[object]) -> Iterator[FlatModel]:
         """A generator's code runs only as each model is asked for."""
         for client in range(self.server.clients):
             with self._calling("own_models", client, repeat=1):
                 model = next(models, None)
             if model is None:
                 return
-            yield model
+            yield self.server._flat(model)
 
     def _calling(self, hook: str, client: int = 0, repeat: int = 0) -> contextlib.AbstractContextManager[None]:
-        if not is_users(getattr(self.strategy, hook)):
-            return contextlib.nullcontext()
+        if hook not in self._overridden:  # The defaults draw nothing, and some are called for every client.
+            return _UNSEEDED
+        self.server._begin_hook()
         # The closed rounds, which a resumed run knows too.
-        return seeded(self._seed, hook, self._state.round, client, repeat)
+        return seeded(self._seed, hook, self._state.round, client, repeat, self.server._device)

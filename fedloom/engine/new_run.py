@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fedloom.aggregation.pipeline import Pipeline
 from fedloom.aggregation.stage import Turnout
-from fedloom.algorithms.server.base import Strategy
+from fedloom.algorithms.server.base import REGULAR_ROUNDS, Strategy, overrides
 from fedloom.algorithms.server.options import StrategyOptions
 from fedloom.algorithms.server.schedules import Always, AskingOnce, InRounds, OnTick, Schedule, microseconds
 from fedloom.core.numeric import ceil_of
@@ -28,8 +28,8 @@ def check_new_run(
     """
     options.check(shards.clients)
     schedule = strategy.schedule
-    # A user's `on_upload` may keep uploads for later rounds.
-    is_known = options.is_built_in or not strategy._reads_uploads
+    # An `on_upload` may keep uploads for later rounds.
+    is_known = REGULAR_ROUNDS in strategy.traits or not overrides(strategy, "on_upload")
     uploads = schedule.usual_uploads(shards.clients)
     asked = ceil_of(schedule.over_selection, uploads) if isinstance(schedule, InRounds) else uploads
     trains_alone = trains_when_sent and not isinstance(schedule, AskingOnce)

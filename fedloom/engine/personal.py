@@ -54,9 +54,11 @@ class PersonalModels:
         evaluation = options.evaluation
         self._finetuning = Finetuning(**dict(evaluation.finetune)) if evaluation.finetune else None
 
-        self._adapts = bool(self._finetuning or (context.client and keeps_own_model(context.client)))
+        self._adapts = bool(
+            self._finetuning or (context.architecture.client and keeps_own_model(context.architecture.client))
+        )
         """Whether a client makes its model from the one that it is sent, as a newcomer then does too."""
-        is_made_by_client = self._adapts or bool(context.roles.local)
+        is_made_by_client = self._adapts or bool(context.architecture.roles.local)
         self.exist = is_made_by_client or hooks.own_models() is not None
         # A peer's model is scored on a common test set as it is. No other has a figure unless that is dealt out.
         needs_own_rows = is_made_by_client or (self.exist and not evaluation.own_models_on_all_rows)
@@ -113,7 +115,7 @@ class PersonalModels:
     def _unseen_splits(self) -> list[str]:
         unseen = self._context.shards.unseen
         # A newcomer's local tensors have their first values, and it would not use such a model as it is.
-        is_untrained = self._context.roles.local and not self._adapts
+        is_untrained = self._context.architecture.roles.local and not self._adapts
         return self._own_splits(unseen) if unseen and not is_untrained else []
 
     @functools.cached_property

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from fedloom.aggregation.aggregators import NothingToReport
-from fedloom.aggregation.stage import RunPlan
-from fedloom.algorithms.server.base import Server, Strategy, sums_on_workers
-from fedloom.algorithms.server.schedules import ByPoisson, InRounds
+from fedloom.algorithms.server.base import POOLED_DATA
+from fedloom.algorithms.server.selection import Selection
+from fedloom.algorithms.server.server import Server
 from fedloom.core.errors import InputError, suggestion
 from fedloom.core.executor import Executor, InProcess
 from fedloom.core.numeric import Array
@@ -23,19 +23,20 @@ from fedloom.data.shards import Shards
 from fedloom.devices.clock import Clock
 from fedloom.devices.fleet import Fleet
 from fedloom.devices.options import DeviceOptions
-from fedloom.engine.attributes import attributes_of, restore_attributes
+from fedloom.engine.attributes import Attributes
 from fedloom.engine.bypass import BypassCheck
+from fedloom.engine.declarations import build_strategy, plan_of, server_train
 from fedloom.engine.ending import Ending, ending_of, refuse_endless
 from fedloom.engine.evaluation import Evaluator
 from fedloom.engine.exchange import Exchange
-from fedloom.engine.hooks import Hooks, is_users, seeded
+from fedloom.engine.hooks import Hooks, seeded
 from fedloom.engine.new_run import check_new_run
 from fedloom.engine.personal import PersonalModels
 from fedloom.engine.scorer import Scorer
 from fedloom.engine.selector import Selector
 from fedloom.engine.tables import NewRows, count_uploads, totals_row
 from fedloom.model_stores.building import open_model_store
-from fedloom.model_stores.worker import RunSettings
+from fedloom.model_stores.settings import RunSettings
 from fedloom.options.experiment import Experiment
 from fedloom.options.main_metric import MainMetric
 from fedloom.options.stopping import Target
@@ -79,61 +80,64 @@ class Run:
         model = with_pinned_revision(options.data.source, options.model)
         self.options = options = options.model_copy(update={"model": model})
         with seeded(options.seed, "factories"):
-            self.strategy = strategy = _build_strategy(options)
+            self.strategy, client = build_strategy(options, shards)
             selection = options.strategy.build_selection()
-            client = options.strategy.build_client() or options.client.build()
-        is_pooled = "pooled data" in options.strategy.traits
-        self._users_selection = None if isinstance(selection, Options) else selection  # Ours keep no state.
-        plan = _plan(options, strategy, 1 if is_pooled else shards.clients, draws_uniformly=selection is None)
+        is_pooled = POOLED_DATA in self.strategy.traits
+        plan = plan_of(options, self.strategy, 1 if is_pooled else shards.clients, draws_uniformly=selection is None)
         self.model_store = open_model_store(
             RunSettings(options, plan, shards.url, is_pooled, device),
             client,
             executor or InProcess(),
-            sums_on_workers(strategy),
             *((saved.state, saved.folder) if saved else (None, None)),
         )
-        context = self.model_store.context
+        self.context = context = self.model_store.context
         self.state = self.model_store.state
         self.shards = context.shards
         self.pipeline = context.pipeline
         self.client_states = ClientStates(folder)
-        self.server = Server(self.model_store, self.client_states, strategy._averages_over_all)
-        self._hooks = hooks = Hooks(strategy, self.server, self.state, options.seed)
         devices = DeviceOptions(ms_per_example=options.devices.ms_per_example) if is_pooled else options.devices
         fleet = Fleet(devices, self.shards.clients, options.seed)
-        self.clock = clock = Clock(self.state, fleet, self.shards.train.sizes, options.seed)
-        bypass = BypassCheck(options, is_needed=not saved and trains_its_own_way(client))
-        self._exchange = Exchange(hooks, self.model_store, clock, self.client_states, bypass)
-        if selection:
-            clock.select = Selector(selection, clock, self.model_store, self.client_states, self._exchange.duration_us)
+        self.clock = Clock(self.state, fleet, self.shards.train.sizes, options.seed)
         self.new_rows = NewRows()
-        self._round_is_open = self._evaluation_is_due = False
+        self._round_is_open = False
+        self._evaluation_is_due = False
 
-        self._exchange.check_schedule()
-        self._start_strategy()
+        bypass = BypassCheck(options, is_needed=not saved and trains_its_own_way(client))
+        self._start_server(selection, bypass)
+        duration_us = self._exchange.dispatcher.duration_us
         if not saved:
-            duration_us = self._exchange.duration_us
-            check_new_run(
-                options.strategy, strategy, self.pipeline, self.shards, duration_us, trains_its_own_way(client)
-            )
-        refuse_endless(options, strategy.schedule, clock, self._exchange.duration_us)
+            trains_when_sent = trains_its_own_way(client)
+            check_new_run(options.strategy, self.strategy, self.pipeline, self.shards, duration_us, trains_when_sent)
+        refuse_endless(options, self.strategy.schedule, self.clock, duration_us)
+
         scorer = Scorer(options.evaluation, context.setup, options.seed)
-        self._evaluator = Evaluator(options.evaluation, scorer, hooks, self.model_store)
-        self.personal = PersonalModels(options, scorer, hooks, self.model_store, self.client_states)
+        self._evaluator = Evaluator(options.evaluation, scorer, self._hooks, self.model_store)
+        self.personal = PersonalModels(options, scorer, self._hooks, self.model_store, self.client_states)
         self.main_metric = MainMetric.of(options, [*self._evaluator.names(), *self.personal.names()])
         self._stop = options.stop.model_copy(update={"target": self._target()})
-        if client and is_users(client.train):
-            bypass.try_client(context, hooks)
+        bypass.try_client(context, self._hooks)
 
-    def _start_strategy(self) -> None:
-        """Start the strategy and a user's selection, and give them what a checkpoint holds of theirs."""
-        copy_class_attributes(self.strategy)
+    def _start_server(self, selection: Selection | None, bypass: BypassCheck) -> None:
+        """Start the strategy and the selection, and give them what a checkpoint holds of theirs."""
+        strategy = self.strategy
+        store = self.model_store
+        self.server = Server(store, self.clock, self.client_states, server_train(strategy), strategy._averages_over_all)
+        self._hooks = Hooks(strategy, self.server, self.state, self.options.seed)
+        self._exchange = Exchange(self._hooks, store, self.clock, self.client_states, bypass)
+        self._exchange.check_schedule()
+        copy_class_attributes(strategy)
         self._hooks.on_start()
-        attributes = dict(self.state.strategy)
-        if self._users_selection:
-            copy_class_attributes(self._users_selection)
-            restore_attributes(self._users_selection, attributes.pop(_SELECTION, {}))
-        restore_attributes(self.strategy, attributes)
+
+        saved = dict(self.state.strategy)
+        self._selections_attributes = None
+        if selection:
+            duration_us = self._exchange.dispatcher.duration_us
+            self.clock.select = Selector(selection, self.clock, store, self.server, duration_us)
+        if selection and not isinstance(selection, Options):  # Options never change.
+            self._selections_attributes = Attributes(selection, self.server)
+            self._selections_attributes.restore(saved.pop(_SELECTION, {}))
+        self._strategys_attributes = Attributes(strategy, self.server)
+        self._strategys_attributes.restore(saved)
         self.client_states.restore(self.state.clients)
         self._attributes()  # Refuses now what a checkpoint could not hold later.
 
@@ -162,36 +166,47 @@ class Run:
         self.state.open_round()
         self.model_store.open_round()
         self._round_is_open = True
+        self._hooks.on_round_start()
         self._exchange.run_round()
 
     @np.errstate(all="ignore")
     def aggregate(self) -> None:
-        """Close the round: the strategy steps the model, or the round is skipped."""
-        state, round = self.state, self.state.current_round
-        cause = f"it had {round.usable_uploads} usable uploads"
-        if round.usable_uploads >= self.strategy.schedule.fewest_uploads:
-            try:
-                cause = "the strategy made no step"
-                self._hooks.on_round_end()
-            except NothingToReport as error:
-                cause = str(error)
-        if not round.server_steps:
+        """Close the round: the strategy has its last word, or the round is skipped."""
+        state = self.state
+        round = state.current_round
+        round_sum = self.model_store.round_sum
+        reason = self._end_round()
+        is_skipped = reason is not None and not round.server_steps
+        if is_skipped:
             state.totals.rounds_skipped += 1
             level = logging.WARNING if state.totals.rounds_skipped <= _SKIPS_TO_WARN_OF else logging.INFO
-            log.log(level, "Round %d is skipped: %s.", round.number, cause)
-        elif round.aggregate is None and not round.replaced and (rule := self.options.aggregation.type) != "mean":
+            log.log(level, "Round %d is skipped: %s.", round.number, reason)
+        rule = self.options.aggregation.type
+        if rule != "mean" and round.server_steps and not round.replaced and not round_sum.was_asked_for:
             raise InputError(
                 f"aggregation is {rule}, but the strategy stepped without it. "
                 "Have it call server.add and server.aggregate, or remove aggregation."
             )
-        self._exchange.close_round()
-        self.pipeline.close_round(state.pipeline, round.number, round.aggregate)
-        state.round, self._round_is_open = round.number, False
+        self._exchange.close_round(is_skipped)
+        self.pipeline.close_round(state.pipeline, round.number, round_sum.aggregate)
+        state.round = round.number
+        self._round_is_open = False
         count_uploads(state, round)
-        self.new_rows.uploads += round.uploads
+        self.new_rows.uploads += [arrival.row(round.number) for arrival in round.arrivals]
         if not np.isfinite(state.weights).all():
             state.divergence = f"the model was not finite after round {round.number}"
         self._evaluation_is_due = self._is_evaluated(round)
+
+    def _end_round(self) -> str | None:
+        """Call the strategy's last hook. Returns the reason if that could not be, or did not go to its end."""
+        usable = self.state.current_round.usable_uploads
+        if usable < self.strategy.schedule.fewest_uploads:
+            return f"it had {usable} usable uploads"
+        try:
+            self._hooks.on_round_end()
+        except NothingToReport as error:
+            return str(error)
+        return None
 
     @np.errstate(all="ignore")
     def evaluate(self) -> None:
@@ -233,13 +248,13 @@ class Run:
     @property
     def trainer(self) -> str:
         """The name of the trainer that the run takes, with the reason."""
-        trainer, reason = self.model_store.context.chosen_trainer
+        trainer, reason = self.context.architecture.chosen_trainer
         return f"{trainer.name} ({reason})"
 
     @property
     def head(self) -> str:
         """The layers of the model's head, for people. Empty where nothing asks for one."""
-        return layers_in_words(self.model_store.context.roles.head)
+        return layers_in_words(self.context.architecture.roles.head)
 
     @property
     def attackers(self) -> Array | None:
@@ -264,9 +279,9 @@ class Run:
         self.model_store.close()
 
     def _attributes(self) -> dict[str, Any]:
-        """The strategy's attributes, and among them those of a user's selection."""
-        selection = {_SELECTION: attributes_of(self._users_selection)} if self._users_selection else {}
-        return attributes_of(self.strategy) | selection
+        """The strategy's attributes, and among them those of its selection."""
+        selection = {_SELECTION: self._selections_attributes.saved()} if self._selections_attributes else {}
+        return self._strategys_attributes.saved() | selection
 
     def _is_evaluated(self, round: Round) -> bool:
         evaluation = self.options.evaluation
@@ -293,7 +308,7 @@ class Run:
         known = self.metric_names()
         # Where nobody uses the global model, a held-out score is that of the personal ones.
         metric = next((each for each in (target.metric, f"personal_{target.metric}") if each in known), None)
-        may_be_reported = self.model_store.context.client and target.metric.startswith("client_")
+        may_be_reported = self.context.architecture.client and target.metric.startswith("client_")
         if not metric and not may_be_reported:
             raise InputError(
                 f"stop.target.metric: this run has no '{target.metric}'. {suggestion(target.metric, known)}"
@@ -301,31 +316,3 @@ class Run:
         is_main = target.metric.endswith(f"_{self.main_metric.name}")
         direction = target.direction or (self.options.evaluation.direction if is_main else None)
         return target.model_copy(update={"metric": metric or target.metric, "direction": direction})
-
-
-def _build_strategy(options: Experiment) -> Strategy:
-    strategy = options.strategy.build()
-    if options.privacy.type == "central":
-        assert isinstance(strategy.schedule, InRounds)  # Any other was refused on loading.
-        strategy.schedule = ByPoisson(strategy.schedule.fraction)
-    if options.aggregation.type == "secure" and not (options.strategy.is_built_in or sums_on_workers(strategy)):
-        raise InputError(
-            "aggregation: secure shows the server only the sum of a synchronous round. "
-            "Give your strategy an InRounds schedule and no on_upload, or use the mean."
-        )
-    return strategy
-
-
-def _plan(options: Experiment, strategy: Strategy, clients: int, draws_uniformly: bool) -> RunPlan:
-    schedule = strategy.schedule
-    # A user's strategy may change its schedule as it goes.
-    rounds = schedule if isinstance(schedule, InRounds) and options.strategy.is_built_in else InRounds(1.0)
-    return RunPlan(
-        usual_uploads=schedule.usual_uploads(clients) if options.strategy.is_built_in else None,
-        most_from_one_client=schedule.most_from_one_client,
-        fraction=rounds.fraction,
-        draws_uniformly=draws_uniformly,
-        among_peers="peers" in options.strategy.traits,
-        round_limit=options.stop.round_limit,
-        epsilon_limit=options.stop.epsilon,
-    )

@@ -1,17 +1,16 @@
 """Running a selection: its pool, the check of its answer, and the cost of asking clients for a loss."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from fedloom.algorithms.server.selection import Pool, Selection
+from fedloom.algorithms.server.server import Server
 from fedloom.core.errors import InputError, first_few
-from fedloom.core.messages import ClientTask
 from fedloom.devices.clock import Clock
-from fedloom.engine.hooks import is_users, seeded
+from fedloom.engine.hooks import seeded
 from fedloom.model_stores.base import ModelStore
-from fedloom.storage.client_states import ClientStates
-from fedloom.training.work import PASSES_PER_ROW
+from fedloom.model_stores.questions import Answer, ask
+from fedloom.training.local_task import LocalTask
 
 _BYTES_OF_A_LOSS = 4
 
@@ -23,20 +22,18 @@ class Selector:
     selection: Selection
     clock: Clock
     model_store: ModelStore
-    client_states: ClientStates
+    server: Server
     duration_us: Callable[[int], int]
-    _losses: dict[int, float] = field(default_factory=dict)
+    _answers: dict[int, Answer] = field(default_factory=dict)
     """Those of the clients that the choice in progress has asked."""
-    _seeding: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def __call__(self, count: int) -> list[int]:
         pool = Pool(self.clock, self.duration_us, self._ask_for_losses)
-        self._losses = {}
+        self._answers = {}
         count = min(count, len(pool))
         if count <= 0:
             return []
-        with self._seeding:
-            self._seed_globals()
+        with seeded(self.model_store.context.options.seed, "choose", pool.round, repeat=self.clock.round.sent.total()):
             answer = self.selection.choose(pool, count)
             chosen = pool._checked(answer) if isinstance(answer, Iterable) else []
         if not 1 <= len(set(chosen)) == len(chosen) <= count:
@@ -47,40 +44,21 @@ class Selector:
         self._count_questions(set(chosen))
         return sorted(chosen)
 
-    def _seed_globals(self) -> None:
-        if is_users(self.selection.choose):
-            round = self.clock.round
-            seed = self.model_store.context.options.seed
-            self._seeding.enter_context(seeded(seed, "choose", round.number, len(self._losses), round.sent.total()))
-
     def _count_questions(self, chosen: set[int]) -> None:
         """Count the traffic, the work and the time of the clients that were asked for their loss."""
-        clock = self.clock
-        totals = clock.state.totals
-        clock.selecting_us = 0
-        for client in self._losses:
+        self.clock.selecting_us = 0
+        for client, answer in self._answers.items():
             # A chosen client trains the model that it has downloaded, and its task counts that.
             bytes_down = 0 if client in chosen else self.model_store.traffic(client, 1)[0]
-            work = int(clock.examples[client]) / PASSES_PER_ROW
-            totals.bytes_down += bytes_down
-            totals.bytes_up += _BYTES_OF_A_LOSS
-            answer_us = clock.fleet.duration_us(client, work, bytes_down, _BYTES_OF_A_LOSS)
-            clock.selecting_us = max(clock.selecting_us, answer_us)
-        if self._losses:
-            totals.client_epochs += len(self._losses) / PASSES_PER_ROW
+            answer_us = self.clock.count_answer(client, answer.work, bytes_down, _BYTES_OF_A_LOSS)
+            self.clock.selecting_us = max(self.clock.selecting_us, answer_us)
 
     def _ask_for_losses(self, clients: list[int]) -> list[float]:
-        if self.model_store.context.pipeline.hides_updates:
-            raise InputError(
-                "strategy.selection asks clients for their loss, which neither noise nor masks would protect. "
-                "Choose without it, or remove privacy and secure aggregation."
-            )
-        if new := [client for client in dict.fromkeys(clients) if client not in self._losses]:
-            self._seeding.close()  # A worker in this process needs the global generators meanwhile.
-            self._losses.update(zip(new, self.model_store.training_losses(list(map(self._task, new))), strict=True))
-            self._seed_globals()
-        return [self._losses[client] for client in clients]
+        if new := [client for client in dict.fromkeys(clients) if client not in self._answers]:
+            tasks = [self.server._question_for(client, {}, repeat=0) for client in new]
+            self._answers.update(zip(new, ask(self.model_store, _loss, tasks, "strategy.selection"), strict=True))
+        return [float(self._answers[client].value) for client in clients]  # type: ignore[arg-type]
 
-    def _task(self, client: int) -> ClientTask:
-        state, own = self.clock.state, self.client_states.get("client", client)
-        return ClientTask(client, state.weights, state.buffers, state=own, sent_round=self.clock.round.number)
+
+def _loss(task: LocalTask) -> float:
+    return task.mean_loss(task.weights)

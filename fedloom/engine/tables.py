@@ -25,18 +25,19 @@ class NewRows:
 
 def count_uploads(state: RunState, round: Round) -> None:
     totals = state.totals
-    for row, exact in zip(round.uploads, round.epochs, strict=True):
-        epochs = int(exact) if exact.is_integer() else exact
-        counter = f"uploads_{row.outcome}"
+    for arrival in round.arrivals:
+        epochs = int(arrival.epochs) if arrival.epochs.is_integer() else arrival.epochs
+        counter = f"uploads_{arrival.outcome}"
         setattr(totals, counter, getattr(totals, counter) + 1)
         totals.client_epochs += epochs
-        if row.outcome != "applied":
+        if arrival.outcome != "applied":
             totals.wasted_epochs += epochs
             continue
-        totals.participants += not state.applied[row.client]
-        state.applied[row.client] += 1
-        totals.staleness_sum += row.staleness
-        totals.staleness_max = max(totals.staleness_max, row.staleness)
+        totals.participants += not state.applied[arrival.client]
+        state.applied[arrival.client] += 1
+        staleness = round.number - arrival.sent_round
+        totals.staleness_sum += staleness
+        totals.staleness_max = max(totals.staleness_max, staleness)
 
 
 def totals_row(state: RunState) -> Row:

@@ -1,14 +1,12 @@
-"""The base class of the model stores."""
+"""The three things that a run asks of its model store: the weights, its clients' training, and the round's sum."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from fedloom.core.errors import InputError
 from fedloom.core.executor import Executor, Handle
 from fedloom.core.messages import ClientResult, ClientTask, FlatModel
 from fedloom.core.numeric import Array
@@ -19,51 +17,69 @@ from fedloom.storage.store import Store
 from fedloom.training.scoring import Scores
 
 
-class ModelStore(ABC):
-    """Owns the global model: it has clients train it, and it steps, scores and exports it.
+class RoundSum(ABC):
+    """The updates that one round has added up."""
 
-    What to do with a round's updates is the strategy's choice, whichever store it runs on.
-    """
+    weight: float = 0.0
+    """Their total weight."""
+    aggregate: Array | None = None
+    """What they gave, once the strategy has asked for that and if the driver holds it."""
+    was_asked_for: bool = False
+
+    def count(self, client: int, weight: float) -> None:
+        """Count an update that a worker has already added."""
+        self.weight += weight
+
+    def add(self, client: int, update: Array, weight: float | Array) -> None:
+        """Add an update. Only a store that hands out updates is asked to."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def result(self, total_weight: float | None) -> Any:
+        """The aggregate, in a form that the store's `step` takes. `total_weight` replaces the mean's divisor."""
+
+
+class Training(ABC):
+    """The clients' tasks on the workers."""
+
+    @abstractmethod
+    def has_started(self, task: ClientTask) -> bool: ...
+
+    @abstractmethod
+    def start(self, tasks: Sequence[ClientTask], into: RoundSum | None) -> None:
+        """Train these tasks, in cohorts. With `into`, the workers add the updates to that, and hand out none."""
+
+    @abstractmethod
+    def result(self, task: ClientTask, is_early: bool = False) -> ClientResult:
+        """The result of a task that has started. One that `is_early` will be asked for again when it is due."""
+
+    @abstractmethod
+    def forget(self, task: ClientTask) -> None:
+        """Free whatever is held for a task that has ended."""
+
+
+class ModelStore(ABC):
+    """Keeps the global model: it steps, scores and exports it."""
+
+    training: Training
+    round_sum: RoundSum
 
     def __init__(
         self, context: WorkerContext, state: RunState, executor: Executor, tables: Sequence[EmbeddingTable]
     ) -> None:
-        self.context, self.state, self.executor, self.tables = context, state, executor, tables
+        self.context = context
+        self.state = state
+        self.executor = executor
+        self.tables = tables
         self.shared_context = executor.share(context)
 
     @abstractmethod
     def open_round(self) -> None:
-        """Forget the updates of the last round."""
+        """Begin a new `round_sum`."""
 
     @abstractmethod
     def traffic(self, client: int, asked: int) -> tuple[int, int]:
         """The bytes down and up of one client's task, where `asked` are sent together."""
-
-    @abstractmethod
-    def train_client(self, task: ClientTask, expected: Callable[[], list[ClientTask]]) -> ClientResult:
-        """The result of a task that is due. If it has yet to train, all the `expected` tasks train with it.
-
-        The store may already have added its update to the round's aggregate.
-        """
-
-    def train_now(self, tasks: Sequence[ClientTask], all_count: bool) -> list[ClientResult]:
-        """Train tasks that were just sent, to learn their work. `train_client` later gives the same results.
-
-        `all_count` says that the round will use every upload, however late. Only the dense store runs client methods.
-        """
-        raise NotImplementedError
-
-    def add(self, client: int, update: Array, weight: float) -> None:
-        """Add an update to the round's aggregate. Only a store that hands out updates is asked to."""
-        raise NotImplementedError
-
-    def training_losses(self, tasks: Sequence[ClientTask]) -> list[float]:
-        """The mean loss of each task's model on its client's training rows."""
-        raise InputError("strategy.selection asks for losses, which need the whole model. Remove server.shards.")
-
-    @abstractmethod
-    def aggregate(self, total_weight: float | None) -> Any:
-        """The round's aggregate, in a form that `step` takes."""
 
     @abstractmethod
     def step(self, change: Any) -> None:
@@ -91,12 +107,8 @@ class ModelStore(ABC):
         """Free what the workers hold."""
 
     def rows_used(self) -> dict[str, Array]:
-        """The rows of each embedding table that this round's applied uploads have trained."""
+        """The rows of each embedding table that this round's uploads have trained."""
         if not self.tables:
             return {}
-        x = self.inputs_of([row.client for row in self.state.current_round.uploads if row.outcome == "applied"])
+        x = self.context.inputs_of(self.state.current_round.counting_clients())
         return {table.parameter: table.rows_used(x) for table in self.tables}
-
-    def inputs_of(self, clients: Sequence[int]) -> Array:
-        train = self.context.shards.train
-        return np.concatenate([train.x[:0], *(train.x[train.offsets[k] : train.offsets[k + 1]] for k in clients)])

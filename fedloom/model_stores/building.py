@@ -1,7 +1,7 @@
 """Building the model and the model store that the options ask for."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -13,14 +13,16 @@ from fedloom.core.errors import InputError
 from fedloom.core.executor import Executor
 from fedloom.core.state import RunState
 from fedloom.data.ragged import is_ragged
+from fedloom.model_stores.architecture import Architecture
 from fedloom.model_stores.base import ModelStore
 from fedloom.model_stores.dense.store import DenseStore
 from fedloom.model_stores.initializers import build_without_tables
 from fedloom.model_stores.memory import check_memory
+from fedloom.model_stores.settings import RunSettings
 from fedloom.model_stores.sharded.store import ShardedStore
-from fedloom.model_stores.sharded.work import ShardedContext
+from fedloom.model_stores.sharded.work import ShardedArchitecture, ShardedContext
 from fedloom.model_stores.tables import EmbeddingTable
-from fedloom.model_stores.worker import RunSettings, WorkerContext
+from fedloom.model_stores.worker import WorkerContext
 from fedloom.storage.store import Store
 from fedloom.training.client import Client
 from fedloom.training.initial import load_weights
@@ -34,12 +36,12 @@ def open_model_store(
     settings: RunSettings,
     client: Client | None,
     executor: Executor,
-    sums_on_workers: bool,
     saved: RunState | None,
     checkpoint: Store | None,
 ) -> ModelStore:
     """The model store of a new run, or of one that goes on from the state `saved` in the folder `checkpoint`."""
-    options, shards = settings.options, settings.open_shards()
+    options = settings.options
+    shards = settings.shards
     check_stored_inputs(options.model, shards)
     for note in shards.notes if is_ragged(shards.train.x) else ():
         log.warning("%s", note)
@@ -48,10 +50,14 @@ def open_model_store(
     tables = [each.table for each in initializers]
     if not saved:
         _refuse_missing_tables(options.server, module, tables)
-    head = saved.head if saved else find_head(module, options.model, client, shards)
+    if saved:
+        head: Collection[str] | None = saved.head
+    else:
+        # Only a client method needs one, unless the server asks for it later.
+        head = find_head(module, options.model, shards) if client or options.model.head else ()
     roles = TensorRoles.of(module, options.model, client, head)
     if options.server.shards:
-        sharded = ShardedContext(settings, module, roles, initializers)
+        sharded = ShardedContext(settings, ShardedArchitecture(settings, module, roles, initializers))
         return ShardedStore(sharded, _state(sharded, saved), executor, checkpoint)
     # As the shards would fill them, so that a run starts from the same weights on either store.
     for each in initializers:
@@ -60,13 +66,13 @@ def open_model_store(
         module.get_parameter(each.table.parameter).data = rows
     if initializers and options.model.init_file:
         load_weights(module, options.model.init_file)
-    context = WorkerContext(settings, module, roles, client)
+    context = WorkerContext(settings, Architecture(settings, module, roles, client))
     del module  # The context has a copy, and another is about to be made.
-    return DenseStore(context, _state(context, saved), executor, tables, sums_on_workers)
+    return DenseStore(context, _state(context, saved), executor, tables)
 
 
 def _state(context: WorkerContext, saved: RunState | None) -> RunState:
-    weights, buffers, _ = context.initial_model(is_new=saved is None)
+    weights, buffers, _ = context.architecture.initial_model(is_new=saved is None)
     if saved and (saved.weights.shape, saved.buffers.shape) != (weights.shape, buffers.shape):
         raise InputError(
             f"The run's checkpoint has {saved.weights.size:,} weights and {saved.buffers.size:,} values of buffers, "
@@ -75,7 +81,9 @@ def _state(context: WorkerContext, saved: RunState | None) -> RunState:
     if saved:
         return saved
     applied = np.zeros(context.shards.clients, np.int32)
-    return RunState(weights, buffers, applied, context.pipeline.initial_state(), head=sorted(context.roles.head))
+    return RunState(
+        weights, buffers, applied, context.pipeline.initial_state(), head=sorted(context.architecture.roles.head)
+    )
 
 
 def _refuse_missing_tables(server: ServerOptions, module: nn.Module, tables: Sequence[EmbeddingTable]) -> None:

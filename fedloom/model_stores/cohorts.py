@@ -1,6 +1,7 @@
 """Grouping tasks into cohorts, which train together. The grouping never depends on the workers or on timing."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +14,7 @@ _WORTH_SPLITTING = 10**8
 _SMALL_COHORT = 16
 
 
-def plan_cohorts(context: WorkerContext, tasks: list[ClientTask]) -> list[Cohort]:
+def plan_cohorts(context: WorkerContext, tasks: Sequence[ClientTask]) -> list[Cohort]:
     """Group tasks, largest client first. Attackers share a cohort with the clients whose updates they see."""
     if not tasks:
         return []
@@ -38,7 +39,7 @@ def _groups(context: WorkerContext, by_size: list[ClientTask]) -> list[list[Clie
     examples, attack, train = context.shards.train.sizes, context.pipeline.attack, context.options.train
     colluding = [task for task in by_size if attack and attack.colludes(task.client)]
     others = [task for task in by_size if not (attack and attack.colludes(task.client))]
-    count = -(-len(others) // (train.cohort_size or context.chosen_trainer[0].cohort_size))
+    count = -(-len(others) // (train.cohort_size or context.architecture.chosen_trainer[0].cohort_size))
     if count == 1 and not train.cohort_size and context.setup.trains_on_cpu:
         work = context.setup.layout.size * sum(train.count_rows(int(examples[task.client])) for task in others)
         count = 2 if work > _WORTH_SPLITTING else 1

@@ -20,8 +20,8 @@ from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
 from fedloom.data.shards import Shards
+from fedloom.model_stores.settings import RunOptions
 from fedloom.model_stores.tables import EmbeddingTable, declared_tables, find_tables
-from fedloom.model_stores.worker import RunOptions
 from fedloom.training.initial import CPU, initial_module
 from fedloom.training.isolation import isolated, seed_globals
 

@@ -12,7 +12,7 @@ from fedloom.aggregation.optimizers import Moments, Optimizer
 from fedloom.aggregation.server_step import optimizers_by_parameter
 from fedloom.core.errors import InputError
 from fedloom.core.executor import Capacity, Executor
-from fedloom.model_stores.worker import RunSettings
+from fedloom.model_stores.settings import RunSettings
 from fedloom.training.options import Sgd
 
 log = logging.getLogger(__name__)

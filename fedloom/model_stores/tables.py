@@ -9,7 +9,7 @@ from fedloom.aggregation.server_step import EmbeddingTableOptions
 from fedloom.core.errors import InputError, suggestion
 from fedloom.core.numeric import Array
 from fedloom.data.shards import SPLITS, Shards
-from fedloom.model_stores.worker import RunOptions
+from fedloom.model_stores.settings import RunOptions
 from fedloom.training.model_options import WideAndDeep
 
 

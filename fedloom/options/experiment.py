@@ -70,7 +70,7 @@ class Experiment(Options):
         factories = [section.factory for section in sections if isinstance(section, Python)]
         return [
             *factories,
-            *filter(None, [self.train.loss]),
+            *(section.loss for section in sections if isinstance(section, TrainOptions) and section.loss),
             *(each for each in self.evaluation.metrics if ":" in each),
         ]
 

@@ -27,7 +27,7 @@ def write_artifacts(run: Run, checkpoints: Checkpoints, executor: Executor, fold
         "divisor": shards.divisor,
         "labels": shards.labels,
         "preprocessing": shards.preprocessing,
-        "tensors": list(run.model_store.context.setup.module.state_dict()),  # Their order, which safetensors loses.
+        "tensors": list(run.context.setup.module.state_dict()),  # Their order, which safetensors loses.
     }
     (folder / "model.json").write_text(json.dumps(model))
     history.to_csv(folder / "history.csv", index=False)
@@ -39,7 +39,7 @@ def write_artifacts(run: Run, checkpoints: Checkpoints, executor: Executor, fold
     ):
         (folder / file).write_bytes(png)
     weights_sha256 = run.export(folder / "weights.safetensors")  # which leaves the final weights in the module
-    if isinstance(module := run.model_store.context.setup.module, Pretrained):
+    if isinstance(module := run.context.setup.module, Pretrained):
         write_outputs(module, shards, folder)
     return weights_sha256
 

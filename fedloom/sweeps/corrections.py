@@ -24,7 +24,7 @@ def _has_own_loss(run: Run) -> bool:
 
 
 def _has_client_method(run: Run) -> bool:
-    return run.model_store.context.client is not None
+    return run.context.architecture.client is not None
 
 
 def _has_own_server(run: Run) -> bool:
@@ -35,7 +35,7 @@ def _may_keep_python_state(run: Run) -> bool:
     """Whether the user's code trains, and is not shown to be without state, as it is if a fast trainer takes it."""
     options = run.options
     is_users = options.model.type == "python" or any(each.type == "python" for each in options.train.augment)
-    return is_users and run.model_store.context.chosen_trainer[0].name not in ("cohort", "vmap")
+    return is_users and run.context.architecture.chosen_trainer[0].name not in ("cohort", "vmap")
 
 
 def _may_end_in_softmax(run: Run) -> bool:
@@ -68,7 +68,7 @@ CORRECTIONS = (
     Correction(3, "the metrics of a model that ends in a softmax", _may_end_in_softmax),
     Correction(3, "the time of a selection by loss", lambda run: _selection(run) == "power_of_choice"),
     Correction(3, "the state that your code keeps in Python", _may_keep_python_state),
-    Correction(3, "the draws and the options of your own strategy", _has_own_server),
+    Correction(3, "the draws, the options and the rounds without a step of your own strategy", _has_own_server),
     Correction(3, "the buffers under average_over: all", _averages_buffers_over_all),
     Correction(3, "the weighting under a selection by size or by loss", _weights_a_biased_selection),
     Correction(3, "a trimmed mean of few updates", lambda run: run.options.aggregation.type == "trimmed_mean"),

@@ -37,6 +37,29 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def letting_others_draw() -> Iterator[None]:
+    """Within `isolated`, while waiting for a worker: let other threads, such as that worker, isolate themselves."""
+    torchs = torch.get_rng_state()
+    pythons = random.getstate()
+    numpys = np.random.get_state()  # noqa: NPY002
+    held = 0
+    with contextlib.suppress(RuntimeError):  # It is raised once this thread no longer holds the lock.
+        while True:
+            GLOBAL_GENERATORS.release()
+            held += 1
+    try:
+        yield
+    finally:
+        for _ in range(held):
+            GLOBAL_GENERATORS.acquire()
+        if held:
+            torch.set_rng_state(torchs)
+            random.setstate(pythons)
+            np.random.set_state(numpys)  # noqa: NPY002
+            torch.set_num_threads(1)
+
+
+@contextlib.contextmanager
 def repeatable_on_cuda() -> Iterator[None]:
     """Use only CUDA kernels that repeat their bits, and full float32, since TF32 keeps only three digits."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

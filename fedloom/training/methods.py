@@ -17,9 +17,9 @@ from greenlet import getcurrent, greenlet
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from fedloom.core.user_errors import error_context
-from fedloom.training.client import Client, trains_its_own_way
+from fedloom.training.client import Client
 from fedloom.training.lending import Loan, ModulePool
 from fedloom.training.local_task import LocalTask
 from fedloom.training.python_state.fixed import FixedState
@@ -56,8 +56,10 @@ class MethodRunner:
         """What the client's code keeps in its module and its class, which would outlive a cohort on this worker."""
         self._has_generators = _state_of(client).has_generators
 
-    def run(self, tasks: Sequence[ClientTask], work: Callable[[Client, LocalTask], T]) -> list[T]:
-        """Call `work` for each task, and return what each call returns."""
+    def run(
+        self, tasks: Sequence[ClientTask], work: Callable[[Client, LocalTask], T], is_metered: bool = False
+    ) -> list[T]:
+        """Call `work` for each task, and return what each call returns. Metering its passes slows them a little."""
         results: dict[ClientTask, T] = {}
 
         def do(task: ClientTask) -> None:
@@ -74,16 +76,16 @@ class MethodRunner:
         try:
             with self._clients_globals:
                 while waiting:
-                    waiting = self._train(self._resume(waiting, pauses))
+                    waiting = self._train(self._resume(waiting, pauses, is_metered))
                     pauses += 1
         finally:
             self._meters.clear()
             self._loans.clear()
         return [results[task] for task in tasks]
 
-    def fit(self, task: ClientTask, is_personal: bool) -> ClientResult:
+    def fit(self, task: ClientTask, is_personal: bool) -> Trained:
         grad_mode = torch.is_grad_enabled()  # It belongs to the thread, which the greenlets share.
-        result: ClientResult = getcurrent().parent.switch((task, is_personal))
+        result: Trained = getcurrent().parent.switch((task, is_personal))
         torch.set_grad_enabled(grad_mode)
         return result
 
@@ -102,11 +104,10 @@ class MethodRunner:
         return client
 
     def _resume(
-        self, waiting: dict[ClientTask, tuple[Any, Any]], pauses: int
+        self, waiting: dict[ClientTask, tuple[Any, Any]], pauses: int, is_metered: bool
     ) -> dict[ClientTask, tuple[Any, ClientTask, bool]]:
         """Let each client go on until it ends or asks for a fit, and return those that ask."""
         asked = {}
-        is_metered = trains_its_own_way(self._client)
         with metering(lambda: self._meters.get(getcurrent())) if is_metered else contextlib.nullcontext():
             for task, (coroutine, answer) in waiting.items():
                 # Seeded anew after every pause, so that no client's draws depend on its cohort.
@@ -118,7 +119,7 @@ class MethodRunner:
         return asked
 
     def _train(self, asked: dict[ClientTask, tuple[Any, ClientTask, bool]]) -> dict[ClientTask, tuple[Any, Any]]:
-        trained: dict[ClientTask, ClientResult] = {}
+        trained: dict[ClientTask, Trained] = {}
         for is_personal in False, True:
             if fits := [fit for _, fit, kind in asked.values() if kind == is_personal]:
                 trained |= dict(zip(fits, self._trainer_for(is_personal).train(fits), strict=True))

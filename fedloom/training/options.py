@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -132,7 +132,9 @@ class TrainOptions(Options):
         "auto", description="auto takes the fastest trainer that applies; plain is PyTorch's usual loop."
     )
 
-    conflicts = (Conflict("steps", ("train.epochs",), "each says how long a client trains"),)
+    conflicts: ClassVar[tuple[Conflict, ...]] = (
+        Conflict("steps", ("train.epochs",), "each says how long a client trains"),
+    )
 
     def unused(self) -> Iterator[Unused]:
         optimizer = self.optimizer
@@ -165,3 +167,24 @@ class TrainOptions(Options):
             return self.epochs * examples
         epochs, rest = divmod(steps or self.count_steps(examples), self.steps_per_epoch(examples))
         return epochs * examples + rest * self.batch(examples)
+
+
+class ServerTrainOptions(TrainOptions):
+    """How the server trains on its own rows. The fields are those of the clients' `train`."""
+
+    conflicts = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _epochs_replace_default_steps(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("epochs", 1) != 1 and value.get("steps"):
+            raise ValueError("steps and epochs each say how long the server trains. Remove one")
+        return {"steps": None, **value} if isinstance(value, dict) and "epochs" in value else value
+
+    def sections(self, prefix: str = "") -> Iterator[tuple[str, Options]]:
+        # Its optimizer's traits would be taken for the clients'.
+        return (each for each in super().sections(prefix) if each[1] is not self.optimizer)
+
+    def unused(self) -> Iterator[Unused]:
+        yield Unused((".keep_state",), "each fit on the server has a new optimizer")
+        yield Unused((".cohort_size",), "the server trains one model at a time")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from fedloom.core.numeric import Array
 from fedloom.core.user_errors import error_context
 from fedloom.training.batches import count_steps
@@ -30,14 +30,14 @@ class PlainTrainer:
         positions = setup.spec.input_shape[-1] if setup.spec.vocabulary else 1
         self.cohort_size = min(max(_WEIGHTS_PER_COHORT // (setup.layout.size * positions), 1), 16)
 
-    def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
+    def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
         results = []
         for task in tasks:
             with error_context(f"the training of client {task.client} in round {task.sent_round}"):
                 results.append(self._train_one(task))
         return results
 
-    def _train_one(self, task: ClientTask) -> ClientResult:
+    def _train_one(self, task: ClientTask) -> Trained:
         setup = self.setup
         setup.layout.write(setup.module, task.weights, task.buffers)
         setup.train_mode()
@@ -51,7 +51,7 @@ class PlainTrainer:
         optimizer.zero_grad()  # The gradients are as large as the weights, which are copied next.
         rows = np.array([len(each) for each in batches], np.float32)
         loss = float((torch.stack(losses).float().cpu().numpy().ravel() * rows).sum(dtype=float) / max(rows.sum(), 1))
-        return task.result(*setup.layout.read(setup.module), loss, optimizer.kept_state())
+        return Trained(*setup.layout.read(setup.module), loss, optimizer.kept_state())
 
     def batches(self, task: ClientTask) -> list[Array]:
         return shuffled_batches(self.setup, task)

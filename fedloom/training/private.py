@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map
 
 from fedloom.core.errors import InputError
-from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from fedloom.core.numeric import Array
 from fedloom.training.batches import count_steps
 from fedloom.training.plain import PlainTrainer
@@ -57,7 +57,7 @@ class PrivateTrainer(PlainTrainer):
         in_general = self._in_turn if layers or one_by_one or not _vectorizes(setup) else self._under_vmap
         self.clipped_sums = self._of_layers if layers else in_general
 
-    def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
+    def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
         trained = []
         for task in tasks:
             self._noise = task.random("example noise")

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from fedloom.core.errors import InputError, first_few
-from fedloom.core.options import Options
 from fedloom.core.randomness import stream
 from fedloom.data.shards import Shards
 from fedloom.training.client import Client
@@ -43,14 +42,14 @@ class TensorRoles:
         if client:
             by_client = tensors_matching(client.local_names(module, names), module, "client")
             if head is not None and may_change.isdisjoint(names):
-                _refuse_parting(module, names, by_client, is_built_in=isinstance(client, Options))
+                _refuse_parting(module, names, by_client, "reads the head" in getattr(client, "traits", ()))
             local |= by_client
         return cls(frozen_buffers, local & may_change, names)
 
 
-def find_head(module: nn.Module, options: Model, client: Client | None, shards: Shards) -> frozenset[str]:
-    """The tensors that `model.head` names, or else those that compute the output. Only a client method needs those."""
-    if options.head or not client:
+def find_head(module: nn.Module, options: Model, shards: Shards) -> frozenset[str]:
+    """The tensors that `model.head` names, or else those that compute the output."""
+    if options.head:
         return tensors_matching(options.head, module, "model.head")
     layout = WeightLayout.of(module)
     device = layout.parameters(module)[0].device
@@ -82,11 +81,11 @@ def _last_declared(module: nn.Module, options: Model) -> frozenset[str]:
     return tensors_matching(options.head or last, module, "model.head")
 
 
-def _refuse_parting(module: nn.Module, frozen_head: frozenset[str], local: frozenset[str], is_built_in: bool) -> None:
+def _refuse_parting(module: nn.Module, frozen_head: frozenset[str], local: frozenset[str], reads_head: bool) -> None:
     """Refuse a client that keeps a frozen head or shares nothing else. It would be FedAvg, or no federation at all."""
     keeps_head = local == frozen_head
-    # A user's client may mean to keep all that trains, whatever the head is.
-    keeps_body = is_built_in and local.issuperset(_trainable(module)) and local.isdisjoint(frozen_head)
+    # A client that does not say that it reads the head may mean to keep all that trains, whatever the head is.
+    keeps_body = reads_head and local.issuperset(_trainable(module)) and local.isdisjoint(frozen_head)
     if frozen_head and (keeps_head or keeps_body):
         raise InputError(
             f"client: it treats the head apart, but the head, {layers_in_words(frozen_head)}, is frozen. "

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from fedloom.core.numeric import Array
 from fedloom.data.normalization import Normalization
 from fedloom.data.ragged import IGNORED, is_ragged, padded, padded_ids
@@ -169,5 +169,5 @@ class Trainer(Protocol):
     cohort_size: int
     """How many clients it is best given at once."""
 
-    def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
+    def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
         """Train a cohort, given largest client first. One task's values, NaN included, never reach another's result."""

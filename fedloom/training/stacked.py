@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from fedloom.training.batches import BatchBlock, DeviceRows, blocks, count_steps
 from fedloom.training.isolation import generator_state, seed_globals, widest_float
 from fedloom.training.optimizers import StackedOptimizer, stacked_optimizer
@@ -56,10 +56,10 @@ class StackedTrainer(ABC):
     def take_steps(self, block: BatchBlock, state: StackedState) -> Tensor:
         """Train on the block, and return each of its clients' loss, summed over rows."""
 
-    def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
+    def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
         fixed = self.setup.layout.fixed
         fixed.restore()
-        results: dict[ClientTask, ClientResult] = {}
+        results: dict[ClientTask, Trained] = {}
         for group in self._groups(tasks):
             group.sort(key=lambda task: -count_steps(self.setup, task))
             results |= dict(zip(group, self._train_together(group), strict=True))
@@ -82,7 +82,7 @@ class StackedTrainer(ABC):
         if group:
             yield group
 
-    def _train_together(self, tasks: Sequence[ClientTask]) -> Iterator[ClientResult]:
+    def _train_together(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
         setup, options = self.setup, self.setup.options
         state = self.initial_state(tasks)
         loss_sums = torch.zeros(len(tasks), dtype=widest_float(setup.device), device=setup.device)
@@ -95,7 +95,7 @@ class StackedTrainer(ABC):
         results = zip(tasks, state.optimizer.weights.cpu().numpy(), joined, loss_sums.tolist(), strict=True)
         for client, (task, weights, own_buffers, loss_sum) in enumerate(results):
             kept = state.optimizer.saved_state(client) if options.keep_state else {}
-            yield task.result(weights, own_buffers, loss_sum / options.count_rows(len(task.y), task.steps), kept)
+            yield Trained(weights, own_buffers, loss_sum / options.count_rows(len(task.y), task.steps), kept)
 
     def initial_state(self, tasks: Sequence[ClientTask]) -> StackedState:
         setup, buffers, generators = self.setup, {}, []

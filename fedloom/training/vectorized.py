@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from fedloom.core.randomness import stream
 from fedloom.training.batches import BatchBlock, count_steps
 from fedloom.training.isolation import isolated, watching_draws
@@ -27,7 +27,7 @@ class VmapTrainer(StackedTrainer):
 
     name = "vmap"
 
-    def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
+    def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
         options, sizes = self.setup.options, [len(task.y) for task in tasks]
         short_batches = len({size for size in sizes if size % options.batch(sizes[0])})
         steps = [count_steps(self.setup, task) for task in tasks]

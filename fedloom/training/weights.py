@@ -1,16 +1,26 @@
 """A model's values by name, as a client method sees them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from typing import Protocol, Self, runtime_checkable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedloom.core.errors import InputError, suggestion
 from fedloom.core.messages import FlatModel
 from fedloom.core.numeric import Array
 from fedloom.training.isolation import widest_float
 from fedloom.training.layout import WeightLayout
+
+
+@runtime_checkable
+class HasWeights(Protocol):
+    """Anything with flat `weights` and `buffers`, such as an upload."""
+
+    @property
+    def weights(self) -> Array: ...
+    @property
+    def buffers(self) -> Array: ...
 
 
 class Weights(Mapping[str, Tensor]):
@@ -23,6 +33,19 @@ class Weights(Mapping[str, Tensor]):
         self._layout, self._buffers = layout, buffers
         self.vector = vector
         """All the parameters, joined. The tensors by name are views of it."""
+
+    @classmethod
+    def of_parameters(cls, layout: WeightLayout, vector: Tensor) -> Self:
+        """Values for the parameters, such as a gradient, as one `vector` in this `layout`. The buffers are zero."""
+        return cls(layout, vector, vector.new_zeros(len(layout.is_counter), dtype=widest_float(vector.device)))
+
+    def with_vectors(self, weights: Tensor | Array, buffers: Tensor | Array | None = None) -> Self:
+        """These weights with flat `weights` and `buffers` in their place. Local tensors that those lack stay."""
+        shared = self._layout.shared
+        vector = _joined(weights, self.vector, shared.size, "weights")
+        if buffers is None:
+            return type(self)(self._layout, vector, self._buffers.clone())
+        return type(self)(self._layout, vector, _joined(buffers, self._buffers, len(shared.is_counter), "buffers"))
 
     def __getitem__(self, name: str) -> Tensor:
         for slots, flat in (self._layout.weights, self.vector), (self._layout.buffers, self._buffers):
@@ -74,6 +97,27 @@ class Weights(Mapping[str, Tensor]):
 
     def _with(self, vector: Tensor) -> Self:
         return type(self)(self._layout, vector, self._buffers.clone())
+
+
+def _joined(given: Tensor | Array, whole: Tensor, shared: int, what: str) -> Tensor:
+    """A copy of a flat vector in the form of `whole`, followed by the local part of that if it has none."""
+    start = (given if isinstance(given, Tensor) else torch.tensor(given)).to(whole)
+    if start.shape not in ((shared,), whole.shape):
+        raise InputError(f"The model has {shared:,} shared {what}, but the flat vector has shape {tuple(start.shape)}.")
+    return torch.cat([start, whole[len(start) :]])
+
+
+def check_architecture(layout: WeightLayout, model: nn.Module) -> None:
+    """Raise InputError unless the module has each of the layout's tensors, in its shape."""
+    found = dict(model.named_parameters()) | dict(model.named_buffers())
+    for slot in (*layout.weights, *layout.buffers):
+        tensor = found.get(slot.name)
+        if tensor is None or tensor.shape != slot.shape:
+            has = "has none" if tensor is None else f"has one of shape {tuple(tensor.shape)}"
+            raise InputError(
+                f"This {type(model).__name__} is not of the run's architecture: the run's model has a "
+                f"{slot.name} of shape {slot.shape}, and it {has}. Start from `model(weights)`."
+            )
 
 
 def as_weights(layout: WeightLayout, weights: Array, buffers: Array, device: torch.device) -> Weights:

@@ -4,7 +4,7 @@ import numpy as np
 
 import fedloom
 from fedloom.aggregation.stage import RunPlan
-from fedloom.core.messages import ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from tests.tiny import experiment, flat
 
 PLAN = RunPlan()
@@ -13,7 +13,7 @@ PLAN = RunPlan()
 def trained(delta, client=0, **fields):
     """A task, and its result with this update."""
     task = ClientTask(client, np.zeros(len(delta), np.float32), np.empty(0), **fields)
-    return task, task.result(np.array(delta, np.float32), task.buffers, 0.0, {})
+    return task, task.result(Trained(np.array(delta, np.float32), task.buffers, 0.0, {}))
 
 
 def after(stage, values, **fields):

@@ -3,11 +3,12 @@ import functools
 import numpy as np
 import pytest
 
-from fedloom.aggregation.aggregators import FAN_IN, Mean, NothingToReport, Sum, reduce_in_tree
+from fedloom.aggregation.aggregators import Mean, NothingToReport, Sum
 from fedloom.aggregation.options import SecureAggregation
 from fedloom.aggregation.privacy.noise import NoisyMean
 from fedloom.aggregation.robust import Bucketing, CenteredClipping, GeometricMedian, Krum, Median, TrimmedMean
 from fedloom.aggregation.secure.masking import Masking
+from fedloom.core.courier import FAN_IN, reduce_in_tree
 from fedloom.core.executor import InProcess
 from fedloom.engine.simulate import finish
 from fedloom.model_stores.dense.work import CohortResults

@@ -108,11 +108,11 @@ BACKDOOR = {"type": "backdoor", "clients": ATTACKERS, "target_class": 2, "trigge
 def test_a_backdoors_update_is_the_scaled_step_on_rows_of_which_a_share_is_poisoned():
     options = {"train.batch_size": "full", "model.init": "zeros"}
     attack = BACKDOOR | {"poisoned_fraction": 0.3, "scale": 5}
-    context = start(experiment(options | {"attack": attack})).model_store.context
+    context = start(experiment(options | {"attack": attack})).context
     (sent,), data = uploads_under(attack, 1, options), blobs()
     for client, count in enumerate([0, 9, 0, 0, 5, 0]):
         x, y = (each[data.clients == client] for each in data.train)
-        poisoned = context.with_local_data(trained([0], client)[0]).x[:, -1] == 9
+        poisoned = context.loaded(trained([0], client)[0]).x[:, -1] == 9
         assert poisoned.sum() == count
         x[poisoned, -1], y[poisoned] = 9, 2
         errors = np.eye(3)[y] - 1 / 3

@@ -36,6 +36,9 @@ STRATEGIES = {
     "pFedMe": HALF | {"type": "pFedMe", "inner_steps": 1, "inner_learning_rate": 0.05, "over_selection": 1.3},
     "FedProto": HALF | {"type": "FedProto", "over_selection": 1.3},
     "IFCA": HALF | {"type": "IFCA", "over_selection": 1.3},
+    "FedDF": HALF | {"type": "FedDF", "train": {"steps": 2}, "over_selection": 1.3},
+    "FLTrust": HALF | {"type": "FLTrust", "over_selection": 1.3},
+    "FedGen": HALF | {"type": "FedGen", "alpha": 0.1, "generator_steps": 2, "over_selection": 1.3},
     "FedAsync": {"type": "FedAsync", "epoch_delay_ms": 5},
     "BatchedFedAsync": QUORUM | {"type": "BatchedFedAsync"},
     "FedSemiSync": QUORUM | {"type": "FedSemiSync"},
@@ -47,6 +50,7 @@ STRATEGIES = {
     "Centralized": {"type": "Centralized"},
     "python": {"type": "python", "factory": OWN, "args": {"concurrency": 5, "buffer_size": 2}},
 }
+SERVERS_ROWS = {"type": "python", "factory": "tests.tiny:blobs", "args": {"sizes": [24]}}
 SERVERLESS = ("Decentralized", "Local")
 NEVER_LEAVE_A_TASK_IN_FLIGHT = ("LiFedAvg", "Centralized", *SERVERLESS)
 ROUNDS, CHECKPOINT = 6, 3
@@ -62,7 +66,10 @@ def test_no_strategy_is_left_out():
 def experiment(strategy, rounds, overrides=None, **data):
     """IFCA's clusters cannot all start from zero."""
     init = {"model.init": "default"} if strategy.get("type") == "IFCA" else {}
-    return support.experiment(strategy, rounds, init | (overrides or {}), **data)
+    server = {"data.server.source": SERVERS_ROWS} if strategy.get("type") in ("FedDF", "FLTrust") else {}
+    # FedGen's generator is hundreds of times the work of this model.
+    fast = {"devices.ms_per_example": 0.002} if strategy.get("type") == "FedGen" else {}
+    return support.experiment(strategy, rounds, init | server | fast | (overrides or {}), **data)
 
 
 def simulate(*arguments, **keywords):
@@ -155,6 +162,8 @@ def test_it_outlasts_a_thousand_uploads_of_which_a_third_fail(name):
         "stop": {"rounds": None, "client_epochs": 2700 if name in ("qFedAvg", "FedProto", "IFCA") else 2000},
         "evaluation.every": 10**6,
     }
+    if name == "FedGen":
+        overrides["stop"] = {"rounds": 300}
     run = tiny.start(experiment(STRATEGIES[name], 1, overrides, broken=[] if one_client else [2]))
     kept = []
     while not run.ending:

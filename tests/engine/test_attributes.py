@@ -38,11 +38,11 @@ def test_all_of_a_strategys_state_survives_a_resume(tmp_path):
 
 class WithCritic(fedloom.Strategy):
     def __init__(self):
-        self.critic = torch.nn.Linear(1, 1)
+        self.critic = torch.Generator()
 
 
 def test_what_cannot_be_checkpointed_is_refused_at_once():
-    with pytest.raises(InputError, match="'critic' cannot be checkpointed: it holds a Linear"):
+    with pytest.raises(InputError, match="'critic' cannot be checkpointed: it holds a Generator"):
         start(own("WithCritic"))
 
 

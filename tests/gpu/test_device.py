@@ -55,7 +55,7 @@ RUNS = {
 def trained(options, device):
     """The weights' change over the run, and their hash."""
     run = tiny.start(options, device=device)
-    assert run.model_store.context.setup.device.type == device
+    assert run.context.setup.device.type == device
     start = tiny.flat(run.model_store.state_dict()).copy()
     result = finish(run)
     return tiny.flat(result.weights) - start, result.weights_sha256

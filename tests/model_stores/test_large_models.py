@@ -73,7 +73,7 @@ def test_so_do_those_to_workers_on_other_machines(case, two_workers, monkeypatch
     wanted = finish(tiny.start(options))
     call_large(monkeypatch, 256)
     monkeypatch.setattr("fedloom.runtime.dask.executor.is_local", lambda worker: False)
-    monkeypatch.setattr("fedloom.model_stores.dense.store._WORTH_SHARING", 0)
+    monkeypatch.setattr("fedloom.core.courier._WORTH_SHARING", 0)
     monkeypatch.setattr("fedloom.model_stores.dense.store._ROWS_PER_PART", 30)
     found = finish(tiny.start(options, two_workers))
     assert found.weights_sha256 == wanted.weights_sha256

@@ -47,7 +47,7 @@ def trained(options):
     with contextlib.closing(tiny.start(options)) as run:
         run.run_rounds()
         run.model_store.state_dict()
-    return run, run.model_store.context.setup.module.eval()
+    return run, run.context.setup.module.eval()
 
 
 def spelt(ids):
@@ -71,7 +71,7 @@ def test_one_clients_round_equals_a_hand_written_peft_loop(model, options, folde
 
     options = options(model, SGD | {"data.partition.clients": 1, "data.test_split": 0, "data.validation_split": 0.1})
     options, batches = options.model_copy(update={"stop": type(options.stop)(rounds=1)}), []
-    tiny.start(options).model_store.context.setup.module.save_pretrained(tmp_path / "start")
+    tiny.start(options).context.setup.module.save_pretrained(tmp_path / "start")
     monkeypatch.setattr(
         "fedloom.training.plain.shuffled_batches", lambda *given: batches.extend(shuffled_batches(*given)) or batches
     )
@@ -108,7 +108,7 @@ def test_one_clients_round_equals_a_hand_written_peft_loop(model, options, folde
 def test_padding_does_not_change_a_rows_loss(model, options, folder):
     chosen = options("bert", {"model.name": folder / "gpt"}) if " " in model else options(model)
     run, _ = trained(chosen)
-    setup, x, y = run.model_store.context.setup, run.shards.train.x[:16], run.shards.train.y[:16]
+    setup, x, y = run.context.setup, run.shards.train.x[:16], run.shards.train.y[:16]
     assert max(map(len, x)) > 5 * min(map(len, x))
     together, targets = setup.forward(x), setup.targets(y)
     for row in range(16):
@@ -130,7 +130,7 @@ def test_padding_does_not_change_a_rows_loss(model, options, folder):
 def test_the_artifact_is_an_adapter_that_peft_loads(model, overrides, options, folder, tmp_path):
     run, module = trained(options(model, overrides))
     write_outputs(module, run.shards, tmp_path)
-    inputs = run.model_store.context.setup.inputs(run.shards.test.x[:1])
+    inputs = run.context.setup.inputs(run.shards.test.x[:1])
     given = inputs if isinstance(inputs, dict) else {"pixel_values": module._processed(inputs)}
     torch.testing.assert_close(load_with_peft(model, folder, tmp_path / "adapter")(**given).logits, module(inputs))
     history = run.take_new_rows().history
@@ -145,14 +145,14 @@ def test_training_everything_changes_all_but_what_is_frozen_and_leaves_the_loade
     assert {name.split(".")[2] for name in module.state_dict()} == {"encoder", "pooler", "weight", "bias"}
     assert fedloom.simulate(options("bert")).weights_sha256 == before
     module.save_pretrained(tmp_path)
-    inputs = run.model_store.context.setup.inputs(run.shards.test.x[:1])
+    inputs = run.context.setup.inputs(run.shards.test.x[:1])
     whole = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
     torch.testing.assert_close(whole(**inputs).logits, module(inputs))
 
 
 def test_the_base_is_shared_by_every_copy_and_is_never_pickled_or_stored(options, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDLOOM_HOME", str(tmp_path))
-    context = tiny.start(options("gpt", {"client": {"type": "Ditto"}})).model_store.context
+    context = tiny.start(options("gpt", {"client": {"type": "Ditto"}})).context
     module, sent = context.setup.module, pickle.dumps(context)
     base = {name: each for name, each in module.named_parameters() if not each.requires_grad}
     assert all(".lora_" in name for name in module.state_dict())
@@ -177,7 +177,7 @@ def test_a_new_head_and_adapter_follow_from_the_seed_alone(options):
 
 def test_ffa_sends_only_b_and_fedsa_only_a(options):
     def factors(aggregation):
-        layout = tiny.start(options("gpt", {"model.lora.aggregation": aggregation})).model_store.context.setup.layout
+        layout = tiny.start(options("gpt", {"model.lora.aggregation": aggregation})).context.setup.layout
         return [{slot.name.split(".")[-3] for slot in each.weights} for each in (layout.shared, layout)]
 
     both = {"lora_A", "lora_B"}
@@ -233,7 +233,7 @@ def test_metrics_are_means_over_the_tokens_of_the_responses(options):
 
     name = tiny.reference(counted)
     run, _ = trained(options("gpt", {"model.lora": None, "evaluation.metrics": [name], "client": {"type": "Ditto"}}))
-    setup, test = run.model_store.context.setup, run.shards.test
+    setup, test = run.context.setup, run.shards.test
 
     def scores(rows):
         logits = torch.cat([setup.forward(test.x[row : row + 1])[0] for row in rows]).detach()
@@ -433,7 +433,7 @@ def test_a_language_models_head_is_its_output_layer_and_no_factor_of_lora(model,
     with pytest.raises(fedloom.InputError, match=f"the head, {head}, is frozen"):
         tiny.start(options(model, {"client": "FedPer"}))
     whole = tiny.start(options(model, {"client": "FedPer", "model.lora": None}))
-    assert whole.model_store.context.roles.local == {f"{head}.weight"}
+    assert whole.context.architecture.roles.local == {f"{head}.weight"}
     assert fedloom.simulate(options(model, {"client": "MOON"})).status == "finished"
 
 

@@ -317,7 +317,7 @@ def test_a_worker_leaves_pythons_global_generator_to_the_task(two_workers):
 def test_a_driver_needs_no_gpu_but_a_worker_does(two_workers):
     options = tiny.experiment({"model": "mlp"})
     on_gpu = tiny.start(options, two_workers, device="cuda")
-    cohort_sizes = [run.model_store.context.chosen_trainer[0].cohort_size for run in (on_gpu, tiny.start(options))]
+    cohort_sizes = [run.context.architecture.chosen_trainer[0].cohort_size for run in (on_gpu, tiny.start(options))]
     assert cohort_sizes == [1024, 25]  # On a CPU, about a million weights.
     with pytest.raises(RunError, match="a worker's torch finds no such GPU"):
         on_gpu.run_rounds()

@@ -60,14 +60,14 @@ class Case:
 
     def train(self, tasks):
         with isolated(CPU):
-            return self.trainer.train(tasks)
+            return results_of(self.trainer, tasks)
 
     def check_against_plain(self, tasks, *, may_fall_back=()):
         """The plain loop always equals itself, so it may take only the clients whose sizes are in `may_fall_back`."""
         with without_plain_loop(may_fall_back):
             found = self.train(tasks)
         with isolated(CPU):
-            wanted = PlainTrainer(self.setup).train(tasks)
+            wanted = results_of(PlainTrainer(self.setup), tasks)
         for ours, theirs in zip(found, wanted, strict=True):
             assert_close(ours.delta, theirs.delta)
             np.testing.assert_allclose(ours.loss, theirs.loss, rtol=1e-4)
@@ -76,6 +76,10 @@ class Case:
             for name, state in theirs.state.items():
                 assert_close(ours.state[name], state)
         return found
+
+
+def results_of(trainer, tasks):
+    return list(map(ClientTask.result, tasks, trainer.train(tasks)))
 
 
 def without_plain_loop(but_for_sizes=()):

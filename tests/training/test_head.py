@@ -69,7 +69,7 @@ HEADS = {
 
 
 def roles(given):
-    return tiny.start(given).model_store.context.roles
+    return tiny.start(given).context.architecture.roles
 
 
 @pytest.mark.parametrize("kind", HEADS)

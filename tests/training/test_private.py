@@ -103,6 +103,6 @@ def test_one_example_moves_a_step_by_no_more_than_the_radius(build, value):
 
 def test_a_run_takes_it_with_the_fast_path_for_dense_layers():
     run = start(experiment({"privacy": {"type": "example", "noise_multiplier": 1}, "model": "mlp"}))
-    trainer, _ = run.model_store.context.chosen_trainer
+    trainer, _ = run.context.architecture.chosen_trainer
     assert isinstance(trainer.setup.module, Mlp)
     assert trainer.clipped_sums == trainer._of_layers

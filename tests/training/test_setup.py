@@ -11,7 +11,7 @@ import fedloom
 from fedloom.engine.simulate import finish
 from fedloom.training.plain import PlainTrainer
 from tests import tiny
-from tests.training.cases import Case
+from tests.training.cases import Case, results_of
 
 
 class TwoInputs(nn.Linear):
@@ -25,7 +25,7 @@ def test_rows_with_named_fields_are_a_batch_of_keyword_arguments():
     named = Case(lambda: nn.Linear(6, 3), train={"trainer": "plain"})
     named.setup.module.__class__ = TwoInputs
     x = task.x.view([("left", "f4", 2), ("right", "f4", 4)])[:, 0]
-    (found,) = PlainTrainer(named.setup).train([dataclasses.replace(task, x=x)])
+    (found,) = results_of(PlainTrainer(named.setup), [dataclasses.replace(task, x=x)])
     np.testing.assert_array_equal(found.delta, whole.train([task])[0].delta)
 
 
@@ -43,8 +43,8 @@ class OnAFrozenBase(nn.Module):
 def test_frozen_weights_reach_the_workers_without_being_pickled(two_workers):
     options = tiny.experiment({"model": {"type": "python", "factory": f"{__file__}:OnAFrozenBase"}})
     run = tiny.start(options, two_workers)
-    base = run.model_store.context.setup.module.base
-    pickled = pickle.dumps(run.model_store.context)
+    base = run.context.setup.module.base
+    pickled = pickle.dumps(run.context)
     assert len(pickled) < base.weight.nbytes / 20
     theirs = pickle.loads(pickled).setup.module.base.weight
     assert torch.equal(theirs, base.weight)

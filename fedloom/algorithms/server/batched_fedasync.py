@@ -3,14 +3,20 @@
 on each upload:  w ← w + α (1 − α)^τ Δ_k
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import HAS_NO_WEIGHTS, BuiltInStrategy, QuorumOptions
 from fedloom.core.options import Unused
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class BatchedFedAsyncOptions(QuorumOptions):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from fedloom.algorithms.server.base import Strategy
+from fedloom.algorithms.server.base import POOLED_DATA, REGULAR_ROUNDS, Strategy
 from fedloom.algorithms.server.options import NOTHING_TRAVELS, SENDS_NOTHING, StrategyOptions
 from fedloom.algorithms.server.schedules import InRounds
 from fedloom.core.options import Unused
@@ -14,7 +14,7 @@ class CentralizedOptions(StrategyOptions):
 
     type: Literal["Centralized"] = "Centralized"
 
-    traits = ("pooled data",)
+    traits = (POOLED_DATA,)
     conflicts = (SENDS_NOTHING,)
 
     def unused(self) -> Iterator[Unused]:
@@ -31,6 +31,7 @@ class CentralizedOptions(StrategyOptions):
 
 class Centralized(Strategy):
     schedule = InRounds(fraction=1.0)
+    traits = (REGULAR_ROUNDS, POOLED_DATA)
 
     def traffic(self, client: int, down: int, up: int) -> tuple[int, int]:
         return 0, 0

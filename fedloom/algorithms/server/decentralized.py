@@ -7,14 +7,16 @@ These are the Metropolis–Hastings weights. A peer that misses a round keeps it
 the weight that they would have given it. So W stays symmetric, and mixing never moves the peers' mean.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from fedloom.aggregation.aggregators import BufferMean
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import PEERS, Strategy
 from fedloom.algorithms.server.options import (
     COUNTS_CLIENTS_ALIKE,
     HAS_NO_SERVER,
@@ -27,6 +29,10 @@ from fedloom.algorithms.server.topologies import Complete, EdgeList, Topology, n
 from fedloom.core.messages import FlatModel
 from fedloom.core.options import Conflict, Unused
 
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
+
 
 class DecentralizedOptions(ParticipantOptions):
     """No server: each peer trains its own model, then averages it with its neighbours'."""
@@ -34,7 +40,7 @@ class DecentralizedOptions(ParticipantOptions):
     type: Literal["Decentralized"] = "Decentralized"
     topology: Topology = Field(Complete(), description="Who talks to whom.")
 
-    traits = ("peers", "own models")
+    traits = (PEERS, "own models")
     conflicts = (
         *HAS_NO_SERVER,
         Conflict("topology", OTHER_THAN_THE_MEAN, "a rule is run once for all peers, so all must be neighbours"),

@@ -3,12 +3,14 @@
 on each upload:  w ← (1 − α s(τ)) w + α s(τ) w_k
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import (
     HAS_NO_WEIGHTS,
     STEPS_PER_UPLOAD,
@@ -20,6 +22,10 @@ from fedloom.algorithms.server.options import (
 )
 from fedloom.algorithms.server.schedules import OnTick
 from fedloom.core.options import Unused
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class FedAsyncOptions(SelectingOptions, ParticipantOptions):

@@ -6,7 +6,7 @@ all:      w ← w + Σ p_k Δ_k
 
 from typing import Literal
 
-from fedloom.algorithms.server.base import Strategy
+from fedloom.algorithms.server.base import REGULAR_ROUNDS, Strategy
 from fedloom.algorithms.server.options import AveragingOptions
 
 
@@ -18,4 +18,10 @@ class FedAvgOptions(AveragingOptions):
     traits = ("steps by the mean", "runs on shards")
 
     def build(self) -> Strategy:
-        return self.apply_to(Strategy())  # Its hooks are FedAvg as they are.
+        return self.apply_to(FedAvg())
+
+
+class FedAvg(Strategy):
+    """The default hooks are FedAvg as they are."""
+
+    traits = (REGULAR_ROUNDS, *FedAvgOptions.traits)

@@ -3,12 +3,14 @@
 when the buffer is full:  w ← w + Σ s(τ_k) Δ_k / buffer_size
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import (
     HAS_NO_WEIGHTS,
     WAITS_FOR_NO_ROUND,
@@ -19,6 +21,10 @@ from fedloom.algorithms.server.options import (
 )
 from fedloom.algorithms.server.schedules import Always
 from fedloom.core.options import Conflict, Unused
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class FedBuffOptions(SelectingOptions, ParticipantOptions):

@@ -6,13 +6,19 @@ after round t:  w = (1 − α)^t w_0 + Σ α (1 − α)^(t − r) A_r
 A round with no upload of its own has no A_r, and counts in neither exponent.
 """
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BuiltInStrategy, QuorumOptions
 from fedloom.core.numeric import Array
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class FedCrdtOptions(QuorumOptions):

@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT, COUNTS_CLIENTS_ALIKE, BuiltInStrategy, DeadlineOptions
 from fedloom.core.options import Conflict, Unused
 from fedloom.training.client import Client
 
 if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
     from fedloom.training.local_task import LocalTask
     from fedloom.training.weights import Weights
 
@@ -48,9 +49,6 @@ class FedDynOptions(DeadlineOptions):
     def build(self) -> Strategy:
         return FedDyn(self)
 
-    def build_client(self) -> Client:
-        return FedDynClient(self.alpha)
-
 
 @dataclass
 class FedDynClient(Client):
@@ -65,6 +63,11 @@ class FedDynClient(Client):
 
 
 class FedDyn(BuiltInStrategy):
+    options: FedDynOptions
+
+    def make_client(self) -> Client:
+        return FedDynClient(self.options.alpha)
+
     def on_start(self, server: Server) -> None:
         self.h = np.zeros_like(server.weights)
 

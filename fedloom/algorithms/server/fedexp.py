@@ -3,13 +3,19 @@
 D = Σ p_k Δ_k over m uploads;   w ← w + max(1, Σ p_k ‖Δ_k‖² / (2 (‖D‖² + m ε))) D
 """
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import READS_EACH_NORM, BuiltInStrategy, DeadlineOptions
 from fedloom.core.numeric import l2_norm
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class FedExpOptions(DeadlineOptions):

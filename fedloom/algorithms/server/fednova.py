@@ -6,12 +6,18 @@ w ← w + (Σ p_k a_k) Σ p_k Δ_k / a_k
 is its number of steps τ. With momentum ρ it is (τ − ρ (1 − ρ^τ) / (1 − ρ)) / (1 − ρ).
 """
 
-from typing import Literal
+from __future__ import annotations
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from typing import TYPE_CHECKING, Literal
+
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BuiltInStrategy, DeadlineOptions
 from fedloom.core.options import Conflict
 from fedloom.training.options import Sgd, TrainOptions
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class FedNovaOptions(DeadlineOptions):

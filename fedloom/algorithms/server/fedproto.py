@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT, BuiltInStrategy, DeadlineOptions
 from fedloom.core.errors import InputError
-from fedloom.core.messages import FlatModel
 from fedloom.core.numeric import Array
 from fedloom.core.options import Conflict, Unused
 from fedloom.training.client import Client
@@ -24,6 +23,8 @@ from fedloom.training.client import Client
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
     from fedloom.training.local_task import LocalTask
     from fedloom.training.weights import Weights
 
@@ -51,9 +52,6 @@ class FedProtoOptions(DeadlineOptions):
 
     def build(self) -> Strategy:
         return FedProto(self)
-
-    def build_client(self) -> Client:
-        return FedProtoClient(self.regularization)
 
 
 @dataclass
@@ -89,15 +87,20 @@ def _send_prototypes(task: LocalTask, model: nn.Module) -> None:
 
 
 class FedProto(BuiltInStrategy):
+    options: FedProtoOptions
+
+    def make_client(self) -> Client:
+        return FedProtoClient(self.options.regularization)
+
     def on_start(self, server: Server) -> None:
         self.prototypes: dict[int, Array] = {}
         """By class. One that no client of a round has stays as it was."""
 
-    def assign(self, server: Server, client: int) -> FlatModel:
+    def assign(self, server: Server, client: int) -> Array:
         if self.prototypes:
             classes, prototypes = np.array([*self.prototypes], np.int32), np.stack([*self.prototypes.values()])
             server.send(client, classes=classes, prototypes=prototypes)
-        return super().assign(server, client)
+        return server.weights
 
     def on_upload(self, server: Server, upload: Upload) -> None:
         classes, counts, prototypes = (upload.arrays[name] for name in ("classes", "counts", "prototypes"))
@@ -106,4 +109,3 @@ class FedProto(BuiltInStrategy):
 
     def on_round_end(self, server: Server) -> None:
         self.prototypes |= {label: (sums[:-1] / sums[-1]).astype(np.float32) for label, sums in server.sums.items()}
-        server.step(server.weights)  # They are empty, but a round without a step would be skipped.

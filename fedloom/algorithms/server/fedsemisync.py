@@ -3,12 +3,18 @@
 on each upload:  w ← w + α K p_k (1 + τ)^−a Δ_k
 """
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BuiltInStrategy, QuorumOptions
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class FedSemiSyncOptions(QuorumOptions):

@@ -15,15 +15,16 @@ import numpy as np
 from pydantic import Field
 
 from fedloom.aggregation.aggregators import BufferMean
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT, BuiltInStrategy, DeadlineOptions
 from fedloom.core.errors import InputError
-from fedloom.core.messages import FlatModel
-from fedloom.core.numeric import read_only
+from fedloom.core.numeric import Array, read_only
 from fedloom.core.options import Conflict
 from fedloom.training.client import Client
 
 if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
     from fedloom.training.local_task import LocalTask
     from fedloom.training.weights import Weights
 
@@ -51,9 +52,6 @@ class IfcaOptions(DeadlineOptions):
     def build(self) -> Strategy:
         return Ifca(self)
 
-    def build_client(self) -> Client:
-        return IfcaClient()
-
 
 class IfcaClient(Client):
     def train(self, task: LocalTask) -> Weights:
@@ -75,6 +73,9 @@ def _best_cluster(task: LocalTask) -> tuple[int, Weights]:
 class Ifca(BuiltInStrategy):
     options: IfcaOptions
 
+    def make_client(self) -> Client:
+        return IfcaClient()
+
     def on_start(self, server: Server) -> None:
         models = [server.draw_model(cluster) for cluster in range(1, self.options.clusters)]
         self.weights = np.stack([server.weights, *(model.weights for model in models)])
@@ -85,9 +86,9 @@ class Ifca(BuiltInStrategy):
                 "Let its factory draw them from torch's global generator, without seeding that."
             )
 
-    def assign(self, server: Server, client: int) -> FlatModel:
+    def assign(self, server: Server, client: int) -> Array:
         server.send(client, weights=read_only(self.weights), buffers=read_only(self.buffers))
-        return super().assign(server, client)
+        return server.weights
 
     def traffic(self, client: int, down: int, up: int) -> tuple[int, int]:
         return 0, up  # The global model is one of those that `assign` sends.

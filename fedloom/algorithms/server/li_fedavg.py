@@ -8,18 +8,23 @@ The last is ours. It equals II where the clients are of one size. Where they are
 on average, so that each round rescales the whole model at random.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BuiltInStrategy, RoundOptions
 from fedloom.algorithms.server.schedules import InRounds
 from fedloom.core.numeric import Array
 from fedloom.core.options import Conflict
 from fedloom.devices.clock import Clock
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
 
 
 class LiFedAvgOptions(RoundOptions):

@@ -2,16 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fedloom.algorithms.server.base import Strategy
+from fedloom.algorithms.server.base import REGULAR_ROUNDS, Strategy
 from fedloom.algorithms.server.schedules import ByQuorum, InRounds, Schedule
 from fedloom.algorithms.server.selection import AnySelection, BySize, PowerOfChoice, Selection, Uniform
 from fedloom.core.numeric import ceil_of
 from fedloom.core.options import Conflict, Options, Unused
-from fedloom.training.client import Client
 
 _HINGE_SLOPE = 10.0
 
@@ -26,6 +25,10 @@ BRINGS_ITS_CLIENT = Conflict(
 READS_EACH_NORM = (
     Conflict("type", ("secure aggregation",), "the server needs the norm of each update"),
     Conflict("type", ("robust aggregation",), "its step depends on every update's norm, which an attacker would set"),
+)
+READS_EACH_MODEL = (
+    Conflict("type", ("secure aggregation",), "the server needs each client's model"),
+    Conflict("type", ("robust aggregation",), "the server learns from every upload, an attacker's too"),
 )
 HAS_NO_SERVER = (
     Conflict("type", ("privacy: central",), "there is no server to add the noise"),
@@ -50,18 +53,11 @@ class StrategyOptions(Options):
 
     model_config = ConfigDict(model_title_generator=lambda options: options.__name__.removesuffix("Options"))
 
-    is_built_in: ClassVar[bool] = True
-    """Whether its conflicts are declared and its schedule is fixed. A user's strategy is checked once it is built."""
-
     if TYPE_CHECKING:  # As a field here, it would move to the top of the form.
         type: str
 
     @abstractmethod
     def build(self) -> Strategy: ...
-
-    def build_client(self) -> Client | None:
-        """The client side, for a method that needs both. Its options then have the conflict BRINGS_ITS_CLIENT."""
-        return None
 
     def build_selection(self) -> Selection | None:
         """What chooses its clients, unless they are drawn uniformly."""
@@ -76,7 +72,7 @@ class StrategyOptions(Options):
         """Raise InputError if a new run with so many clients could not do what these options say."""
 
     def unused(self) -> Iterator[Unused]:
-        if self.is_built_in and "own models" not in self.traits:
+        if "own models" not in self.traits:
             yield Unused(("evaluation.own_models_on_all_rows",), "only Local and Decentralized have peers' models")
 
     def unused_by_code(self, changed: Collection[str]) -> Iterator[Unused]:
@@ -116,6 +112,7 @@ class BuiltInStrategy(Strategy):
     def __init__(self, options: ParticipantOptions) -> None:
         self.options = options
         self.schedule = options.schedule()
+        self.traits = (REGULAR_ROUNDS, *options.traits)
 
 
 class RoundOptions(SelectingOptions, ParticipantOptions):

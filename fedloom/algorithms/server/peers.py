@@ -1,23 +1,25 @@
 """What the strategies without a server share: every client keeps a model of its own."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedloom.aggregation.aggregators import BufferMean
-from fedloom.algorithms.server.base import Server, Upload
-from fedloom.algorithms.server.options import BuiltInStrategy, ParticipantOptions
+from fedloom.algorithms.server.options import BuiltInStrategy
 from fedloom.core.messages import FlatModel
-from fedloom.core.numeric import Array, l2_norm, read_only
+from fedloom.core.numeric import l2_norm, read_only
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class Peers(BuiltInStrategy):
     """Peers start from one model and train in synchronous rounds. The run's global model is the mean of theirs."""
-
-    def __init__(self, options: ParticipantOptions) -> None:
-        super().__init__(options)
-        self.trained: dict[int, tuple[Array, Array]] = {}
 
     def exchange(self, server: Server, trained: dict[int, FlatModel]) -> Iterable[tuple[int, FlatModel]]:
         """The new model of each peer that has trained in this round. The others keep theirs."""
@@ -33,17 +35,15 @@ class Peers(BuiltInStrategy):
         return 1.0
 
     def on_upload(self, server: Server, upload: Upload) -> None:
-        if server.added_uploads == 1:
-            self.trained.clear()  # what a skipped round left
-        self.trained[upload.client] = upload.weights, upload.buffers
+        server.sums[upload.client] = FlatModel(upload.weights, upload.buffers)
 
     def on_round_end(self, server: Server) -> None:
-        trained = {peer: FlatModel(*self.trained.pop(peer)) for peer in sorted(self.trained)}
+        trained = {peer: server.sums.pop(peer) for peer in sorted(server.sums)}
         for peer, model in self.exchange(server, trained):
             # Read-only arrays are not copied, so peers that agree share one model.
             server.remember(peer, weights=read_only(model.weights), buffers=read_only(model.buffers))
         averaged = mix(server, ((model, 1.0) for model in self.own_models(server)))
-        server.replace(averaged.weights, averaged.buffers)
+        server.replace(averaged)
 
     def own_models(self, server: Server) -> Iterator[FlatModel]:
         return (self.assign(server, peer) for peer in range(server.clients))

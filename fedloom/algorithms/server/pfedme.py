@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from fedloom.algorithms.client.base import WITHOUT_DP_SGD
-from fedloom.algorithms.server.base import Server, Strategy
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT, BuiltInStrategy, DeadlineOptions
 from fedloom.training.client import Client
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedloom.algorithms.server.server import Server
     from fedloom.training.local_task import LocalTask
     from fedloom.training.weights import Weights
 
@@ -39,9 +40,6 @@ class PFedMeOptions(DeadlineOptions):
 
     def build(self) -> Strategy:
         return PFedMe(self)
-
-    def build_client(self) -> Client:
-        return PFedMeClient(self)
 
 
 @dataclass
@@ -71,6 +69,9 @@ class PFedMeClient(Client):
 
 class PFedMe(BuiltInStrategy):
     options: PFedMeOptions
+
+    def make_client(self) -> Client:
+        return PFedMeClient(self.options)
 
     def on_round_end(self, server: Server) -> None:
         server.step(self.options.beta * server.aggregate())

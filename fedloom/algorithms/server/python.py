@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Literal
 
+from pydantic import Field
+
 from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import AveragingOptions
 from fedloom.algorithms.server.schedules import Schedule
 from fedloom.core import user_code
 from fedloom.core.errors import InputError
 from fedloom.core.options import Python, Unused
+from fedloom.training.options import ServerTrainOptions
 
 _OF_FEDAVG = tuple(f"strategy.{name}" for name in AveragingOptions.model_fields if name != "selection")
 _OWN_MODELS = "evaluation.own_models_on_all_rows"
@@ -21,7 +24,12 @@ class PythonStrategyOptions(AveragingOptions, Python):
 
     type: Literal["python"] = "python"
 
-    is_built_in = False
+    train: ServerTrainOptions | None = Field(
+        None, title="Train", description="How `server.fit` trains. Default: as the strategy says, or as the clients do."
+    )
+
+    # What it may turn out to be. The run is checked again once the strategy is built.
+    traits = ("own models", "reads the head", "runs on shards", "steps by the mean")
 
     def unused(self) -> Iterator[Unused]:
         yield from ()  # All depends on whose the schedule is.
@@ -39,6 +47,8 @@ class PythonStrategyOptions(AveragingOptions, Python):
 
     def build(self) -> Strategy:
         strategy = self._make()
+        if self.train:
+            strategy.server_train = self.train
         return strategy if _has_own_schedule(strategy) else self.apply_to(strategy)
 
     def _make(self) -> Strategy:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from pydantic import Field
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import (
     BRINGS_ITS_CLIENT,
     COUNTS_CLIENTS_ALIKE,
@@ -28,6 +28,8 @@ from fedloom.core.options import Conflict, Unused
 from fedloom.training.client import Client
 
 if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
     from fedloom.training.local_task import LocalTask
     from fedloom.training.weights import Weights
 
@@ -51,9 +53,6 @@ class QFedAvgOptions(DeadlineOptions):
     def build(self) -> Strategy:
         return QFedAvg(self)
 
-    def build_client(self) -> Client:
-        return QFedAvgClient()
-
 
 class QFedAvgClient(Client):
     def train(self, task: LocalTask) -> Weights:
@@ -65,6 +64,9 @@ class QFedAvgClient(Client):
 
 class QFedAvg(BuiltInStrategy):
     options: QFedAvgOptions
+
+    def make_client(self) -> Client:
+        return QFedAvgClient()
 
     def weight(self, server: Server, client: int) -> float:
         return 1.0

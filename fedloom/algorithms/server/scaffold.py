@@ -7,16 +7,22 @@ the server:       w as in FedAvg;   c ← c + Σ p_k (c_k⁺ − c_k)
 The paper's clients count alike, p_k = 1/K. With weights by size, c must be weighted as the model is.
 """
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from fedloom.algorithms.server.base import Server, Strategy, Upload
+from fedloom.algorithms.server.base import Strategy
 from fedloom.algorithms.server.options import BuiltInStrategy, DeadlineOptions
 from fedloom.core.large_arrays import on_disk_if_large
 from fedloom.core.messages import FlatModel
 from fedloom.core.numeric import Array
 from fedloom.core.options import Conflict
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.server.server import Server
+    from fedloom.algorithms.server.upload import Upload
 
 
 class ScaffoldOptions(DeadlineOptions):
@@ -42,11 +48,6 @@ class ScaffoldOptions(DeadlineOptions):
 
 
 class Scaffold(BuiltInStrategy):
-    def __init__(self, options: ScaffoldOptions) -> None:
-        super().__init__(options)
-        self.moves: dict[int, Array] = {}
-        """c_k⁺ − c_k for this round's clients."""
-
     def on_start(self, server: Server) -> None:
         self.variate = np.zeros_like(server.weights)
 
@@ -54,16 +55,15 @@ class Scaffold(BuiltInStrategy):
         return FlatModel(server.weights, server.buffers, self.variate - _variate_of(server, client))
 
     def on_upload(self, server: Server, upload: Upload) -> None:
-        if server.added_uploads == 1:
-            self.moves.clear()  # what a skipped round left
         server.add(upload)
         if distance := upload.steps * upload.learning_rate:
-            self.moves[upload.client] = on_disk_if_large(-self.variate - upload.delta / distance)
+            # c_k⁺ − c_k
+            server.sums[upload.client] = on_disk_if_large(-self.variate - upload.delta / distance)
 
     def on_round_end(self, server: Server) -> None:
         server.step(server.aggregate())
-        for client in list(self.moves):
-            move = self.moves.pop(client)
+        for client in list(server.sums):
+            move = server.sums.pop(client)
             server.remember(client, variate=_variate_of(server, client) + move)
             self.variate += self.weight(server, client) / server.total_weight * move
 

@@ -126,7 +126,8 @@ class InRounds(AskingOnce):
             self.over_selection > 1 and round.fresh_uploads >= self.needed(clock)
         ):
             return True
-        return self._deadline_us(clock) == clock.now_us and not clock.upload_is_due
+        deadline = self._deadline_us(clock)
+        return deadline is not None and deadline <= clock.now_us and not clock.upload_is_due
 
     def alarm_us(self, clock: Clock) -> int | None:
         return self._deadline_us(clock) or super().alarm_us(clock)

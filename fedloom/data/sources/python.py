@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 
 from fedloom.core import user_code
 from fedloom.core.errors import InputError
-from fedloom.data.arrays.checks import dataset_of
+from fedloom.data.arrays.checks import array_of, dataset_of
 from fedloom.data.arrays.targets import InvalidData
 from fedloom.data.arrays.torch_datasets import holds_datasets, read_datasets
-from fedloom.data.dataset import Data, Dataset, Encoding
+from fedloom.data.dataset import Data, Dataset, Encoding, ServerRows
 from fedloom.data.io.files import Fetched
 from fedloom.data.options import PythonSource
 from fedloom.data.target_form import TargetForm
@@ -26,13 +28,33 @@ def read(source: PythonSource, fetched: Fetched, seed: int) -> Dataset:
     data = user_code.make(Data, source.factory, source.args)
     try:
         if not holds_datasets(data):
-            return dataset_of(data)
-        data, are_pictures = read_datasets(data, seed)
-        dataset = dataset_of(data)
+            return _with_server_rows(dataset_of(data), data, data.server, seed)
+        arrays, are_pictures = read_datasets(data, seed)
+        dataset = _with_server_rows(dataset_of(arrays), arrays, data.server, seed)
     except InvalidData as error:
         raise InputError(f"In the Data from {source.factory}, {error}.") from None
-    encoding = Encoding({"type": "image"}) if are_pictures and data.scale_pixels else dataset.encoding
+    encoding = Encoding({"type": "image"}) if are_pictures and arrays.scale_pixels else dataset.encoding
     return replace(dataset, encoding=encoding, notes=[_READ_ONCE, *dataset.notes])
+
+
+def _with_server_rows(dataset: Dataset, data: Data, given: Any, seed: int) -> Dataset:
+    """The server's rows are checked and converted as test rows are."""
+    if given is None:
+        return dataset
+    if holds_datasets(Data(given)):
+        given = read_datasets(Data(given), seed)[0].train
+    is_labelled = isinstance(given, tuple)
+    if not is_labelled:
+        x = array_of(given, "server x")
+        given = x, array_of(data.train[1], "train y")[np.zeros(len(x), int)]
+    try:
+        converted = dataset_of(replace(data, test=given, clients=None, test_clients=None))
+    except InvalidData as error:
+        raise InvalidData(re.sub(r"\btest\b", "server", str(error))) from None
+    assert converted.test
+    if list(converted.labels) != list(dataset.labels[: len(converted.labels)]):
+        raise InvalidData("server y has a class that train y lacks. Name all classes in labels")
+    return replace(dataset, server=ServerRows(converted.test, is_labelled))
 
 
 def content_hash(dataset: Dataset) -> str:
@@ -45,8 +67,12 @@ def content_hash(dataset: Dataset) -> str:
         described.append(asdict(dataset.target_form))
     if any(rows.incomplete().any() for rows in (dataset.train, dataset.test) if rows is not None):
         described.append("incomplete")
+    parts = [dataset.train, dataset.test]
+    if dataset.server:
+        described.append(dataset.server.is_labelled)
+        parts.append(dataset.server.rows)
     digest = hashlib.sha256(json.dumps(described).encode())
-    for rows in dataset.train, dataset.test:
+    for rows in parts:
         for array in (None,) if rows is None else (rows.x, rows.y, rows.users):
             digest.update(repr(None if array is None else (array.dtype.str, array.shape)).encode())
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)

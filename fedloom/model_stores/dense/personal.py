@@ -93,12 +93,12 @@ def _with_personal_models(
     rate = context.options.train.optimizer.learning_rate
 
     def make(client: Client, task: LocalTask) -> FlatModel:
-        weights = task._as_weights(client.personal_weights(task))
+        weights = task.named(client.personal_weights(task))
         if not finetuning:
             return as_flat(weights)
         tuning = task._at_rate(finetuning.learning_rate or rate)
         return as_flat(tuning.fit(weights, personal=True, epochs=finetuning.epochs, steps=finetuning.steps))
 
     with isolated(context.setup.device), context.setup.layout.fixed, np.errstate(all="ignore"):
-        loaded = [replace(context.with_local_data(task, shards), learning_rate=rate) for task in tasks]
-        return list(map(use, loaded, context.methods.run(loaded, make)))
+        loaded = [replace(context.loaded(task, shards), learning_rate=rate) for task in tasks]
+        return list(map(use, loaded, context.architecture.methods.run(loaded, make)))

@@ -38,11 +38,14 @@ def train_cohort(
 
     `weights` are given where they were sent to the worker separately, once for all of its tasks.
     """
-    loaded = [context.with_local_data(task if weights is None else replace(task, weights=weights)) for task in tasks]
+    loaded = [context.loaded(task if weights is None else replace(task, weights=weights)) for task in tasks]
+    architecture = context.architecture
     with context.training(tasks):
-        cohort = [each for part in parts_of(context, loaded) for each in zip(part, context.train(part), strict=True)]
+        cohort: list[tuple[ClientTask, ClientResult]] = []
+        for part in parts_of(context, loaded):
+            cohort += zip(part, architecture.train(part), strict=True)
         context.setup.layout.free_weights(context.setup.module)
-        if context.roles.local:  # Local buffers stay on the client.
+        if architecture.roles.local:  # Local buffers stay on the client.
             cohort = [(replace(each, buffers=each.buffers[: len(result.buffers)]), result) for each, result in cohort]
         context.pipeline.process(cohort)
         total = aggregator.zero() if aggregator else None
@@ -52,26 +55,18 @@ def train_cohort(
             if result.usable and aggregator:
                 total = aggregator.accumulate(total, task.client, result.delta, task.weight)
             if aggregator or not result.usable:
-                result.delta, result.is_summed = EMPTY, result.usable
-    log.debug(
-        "Trained clients %s with the %s trainer.", [task.client for task in tasks], context.chosen_trainer[0].name
-    )
+                result.delta = EMPTY
+    trainer = architecture.chosen_trainer[0].name
+    log.debug("Trained clients %s with the %s trainer.", [task.client for task in tasks], trainer)
     return CohortResults({task.client: result for task, result in cohort}, total)
 
 
-def training_losses(context: WorkerContext, *, tasks: Sequence[ClientTask]) -> list[float]:
-    def mean_loss(task: ClientTask) -> float:
-        return context.methods.run([context.with_local_data(task)], lambda _, own: own.mean_loss(own.weights))[0]
-
-    with context.training(tasks):
-        return list(map(mean_loss, tasks))
-
-
-def merge_results(*parts: CohortResults, aggregator: Aggregator[Any]) -> CohortResults:
+def merge_results(*parts: CohortResults, aggregator: Aggregator[Any], in_place: bool = False) -> CohortResults:
+    """Join some cohorts' results. Unless `in_place`, the parts stay as they are, so that the call can be made again."""
     by_client = {client: result for part in parts for client, result in part.by_client.items()}
+    totals = [part.total for part in parts]
     with np.errstate(all="ignore"):
-        # From zero, so that the parts stay as they are, and the call can be retried.
-        total = functools.reduce(aggregator.merge, (part.total for part in parts), aggregator.zero())
+        total = functools.reduce(aggregator.merge, totals if in_place else [aggregator.zero(), *totals])
     return CohortResults(by_client, total)
 
 
@@ -88,7 +83,7 @@ def score_rows(
     model = FlatModel(model.weights if weights is None else weights, model.buffers)
     setup, held_out = context.setup, context.held_out[split]
     with context.scoring(split, rows):
-        setup.layout.write(setup.module, *context.with_local_tensors(model)[:2])
+        setup.layout.write(setup.module, *context.architecture.with_local_tensors(model)[:2])
         scores = score(setup, held_out.x[rows], held_out.y[rows], keep_outputs)
         setup.layout.free_weights(setup.module)
     return scores

@@ -2,34 +2,30 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from fedloom.aggregation.optimizers import Ftrl
 from fedloom.core.executor import Executor, Handle
-from fedloom.core.messages import ClientResult, ClientTask, FlatModel
+from fedloom.core.messages import FlatModel
 from fedloom.core.numeric import Array
 from fedloom.core.state import RunState
-from fedloom.model_stores.base import ModelStore
-from fedloom.model_stores.cohorts import plan_cohorts
+from fedloom.model_stores.base import ModelStore, RoundSum
 from fedloom.model_stores.sharded.files import read_rows, write_weights
 from fedloom.model_stores.sharded.plan import ONLY_ROW
 from fedloom.model_stores.sharded.remote import RemoteShards
 from fedloom.model_stores.sharded.shard import ModelShard
-from fedloom.model_stores.sharded.work import RowResults, ShardedContext, score_on_rows, train_on_rows
+from fedloom.model_stores.sharded.training import ShardedTraining
+from fedloom.model_stores.sharded.work import ShardedContext, score_on_rows
 from fedloom.storage.store import Store
 from fedloom.training.initial import local_weights_file
 from fedloom.training.isolation import isolated
 from fedloom.training.scoring import Scores
 
 _BYTES_PER_ID = 8
-# Each call costs two more for every shard, so the cohorts of a large round share them.
-_MOST_TRAINING_CALLS = 8
 _IDS_PER_SCORING = 2**15
 
 
@@ -41,46 +37,49 @@ class RemoteAggregate:
     divisor: float
 
 
+class RemoteSum(RoundSum):
+    """A round's sum, of which the driver knows only the weights. The updates wait on the shards."""
+
+    def __init__(self) -> None:
+        self._weights: dict[int, float] = {}
+
+    def count(self, client: int, weight: float) -> None:
+        super().count(client, weight)
+        self._weights[client] = weight
+
+    def result(self, total_weight: float | None) -> RemoteAggregate:
+        return RemoteAggregate(self._weights, total_weight or self.weight)
+
+
 class ShardedStore(ModelStore):
     """The model lives in shards on the workers. The run's state holds only the buffers."""
 
     context: ShardedContext
+    training: ShardedTraining
 
     def __init__(self, context: ShardedContext, state: RunState, executor: Executor, checkpoint: Store | None) -> None:
-        super().__init__(context, state, executor, context.tables)
-        self.plan = context.plan
+        super().__init__(context, state, executor, context.architecture.tables)
+        self.plan = context.architecture.plan
         self._traffic = np.full((context.shards.clients, 2), -1, np.int64)
-        self._results: dict[int, ClientResult] = {}
-        self._added: dict[int, float] = {}
+        self.open_round()
         initial, _ = context.setup.layout.read(context.setup.module)
         self._shards = RemoteShards(self.plan, executor, lambda: None if checkpoint else self._fill(initial))
+        self.training = ShardedTraining(context, executor, self.shared_context, self._shards)
         if checkpoint:
             self._shards.load(checkpoint)
 
     def open_round(self) -> None:
-        self._results, self._added = {}, {}
+        self.round_sum = RemoteSum()
 
     def traffic(self, client: int, asked: int) -> tuple[int, int]:
         if self._traffic[client, 0] < 0:
-            ids = self.context.rows_used(self.inputs_of([client]))
+            ids = self.context.architecture.rows_used(self.context.inputs_of([client]))
             values = sum(4 * each.width * len(ids[each.name]) for each in self.plan)
             down = values + self.context.setup.layout.buffer_bytes
             # Ids go up twice: to ask for the rows, and with their deltas.
             self._traffic[client] = down, down + 2 * _BYTES_PER_ID * sum(len(ids[t.parameter]) for t in self.tables)
         down, up = self._traffic[client].tolist()
         return down, up
-
-    def train_client(self, task: ClientTask, expected: Callable[[], list[ClientTask]]) -> ClientResult:
-        if task.client not in self._results:
-            self._results = self._train(expected())
-        result = self._results.pop(task.client)
-        if result.usable:
-            self._added[task.client] = task.weight
-            self.state.current_round.added_weight += task.weight
-        return result
-
-    def aggregate(self, total_weight: float | None) -> RemoteAggregate:
-        return RemoteAggregate(self._added, total_weight or self.state.current_round.added_weight)
 
     def step(self, change: RemoteAggregate) -> None:
         round, kept = self.state.current_round.number, self.state.optimizer
@@ -97,13 +96,13 @@ class ShardedStore(ModelStore):
         height = max(_IDS_PER_SCORING // x[0].size, 1)
         arguments = {"buffers": model.buffers, "split": split, "keep_outputs": keep_outputs}
         parts = [slice(top, top + height) for top in range(0, len(x), height)]
-        return [self._submit(score_on_rows, x[rows], rows=rows, **arguments) for rows in parts]
+        return [self.training.submit(score_on_rows, x[rows], rows=rows, **arguments) for rows in parts]
 
     def metrics(self) -> dict[str, float]:
         totals, kept = self.state.totals, self.state.optimizer
         uploads = totals.uploads_applied + totals.uploads_rejected + totals.uploads_discarded
         downloads = uploads + totals.uploads_dropped + len(self.state.in_flight)
-        dense_bytes = (downloads + uploads) * self.context.dense_bytes
+        dense_bytes = (downloads + uploads) * self.context.architecture.dense_bytes
         metrics = super().metrics() | {"bytes_vs_dense": (totals.bytes_down + totals.bytes_up) / max(dense_bytes, 1)}
         if self.tables:
             loads = kept.get("shard_rows", np.ones(1))
@@ -121,7 +120,7 @@ class ShardedStore(ModelStore):
         for each in self.plan:
             if each.initializer:
                 tensors[each.name] = torch.from_numpy(np.concatenate(list(self._shards.pull(each))))
-        return {name: tensors[name] for name in self.context.state_dict_names}
+        return {name: tensors[name] for name in self.context.architecture.state_dict_names}
 
     def export(self, file: Path) -> str:
         tables = {each.initializer.table: self._shards.pull(each) for each in self.plan if each.initializer}
@@ -140,30 +139,13 @@ class ShardedStore(ModelStore):
                 for each in filter(lambda each: each.initializer, self.plan):
                     self._shards.assign(each, functools.partial(read_rows, path, each.name))
 
-    def _train(self, tasks: list[ClientTask]) -> dict[int, ClientResult]:
-        """Look up the tasks' rows, train them, and push their updates to the shards."""
-        cohorts, submit = plan_cohorts(self.context, tasks), self.executor.submit
-        calls = min(len(cohorts), _MOST_TRAINING_CALLS)
-        trained = []
-        for share in (cohorts[first::calls] for first in range(calls)):
-            x = self.inputs_of([task.client for cohort in share for task in cohort.tasks])
-            trained.append(self._submit(train_on_rows, x, cohorts=share))
-        results = [submit(RowResults.get_results, each) for each in trained]
-        self._shards.push(lambda shard: [submit(RowResults.get_push, each, shard=shard) for each in trained])
-        return {client: result for each in results for client, result in each.result().items()}
-
-    def _submit(self, work: Callable[..., Any], x: Array, **arguments: Any) -> Handle[Any]:
-        """Start `work` on a worker, with the rows that the inputs `x` use."""
-        ids = self.context.rows_used(x)
-        return self.executor.submit(work, self.shared_context, *self._shards.lookup(ids), ids=ids, **arguments)
-
     def _dense_tensors(self) -> dict[str, torch.Tensor]:
         """The state_dict without the tables."""
-        setup, model = self.context.setup, self.context.model
+        setup, model = self.context.setup, self.context.architecture.model
         ids = {each.name: ONLY_ROW[: each.initializer is None] for each in self.plan}
         fetched = {name: row for answer in self._shards.lookup(ids) for name, row in answer.result().items()}
         weights = [fetched.get(each.name, np.zeros((1, each.width), np.float32))[0] for each in self.plan]
         with isolated(setup.device):
             setup.layout.write(model, np.concatenate(weights), self.state.buffers)
-            tensors, names = model.model.state_dict(), self.context.state_dict_names
+            tensors, names = model.model.state_dict(), self.context.architecture.state_dict_names
             return {name: tensors[name].cpu().contiguous().clone() for name in names if name in tensors}

@@ -11,16 +11,18 @@ import numpy as np
 from torch import nn
 
 from fedloom.aggregation.server_step import optimizers_by_parameter
-from fedloom.core.messages import ClientResult, ClientTask, FlatModel
+from fedloom.core.messages import EMPTY, ClientResult, ClientTask, FlatModel
 from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
 from fedloom.core.state import Cohort
+from fedloom.model_stores.architecture import Architecture
 from fedloom.model_stores.initializers import TableInitializer
+from fedloom.model_stores.settings import RunSettings
 from fedloom.model_stores.sharded.files import read_dense
 from fedloom.model_stores.sharded.local_model import LocalModel
 from fedloom.model_stores.sharded.plan import plan_shards
 from fedloom.model_stores.sharded.shard import Push, RowDeltas
-from fedloom.model_stores.worker import RunSettings, WorkerContext, stayed_finite
+from fedloom.model_stores.worker import WorkerContext, stayed_finite
 from fedloom.training.initial import fit_weights
 from fedloom.training.layout import WeightLayout
 from fedloom.training.roles import TensorRoles
@@ -34,8 +36,8 @@ Ids = Mapping[str, Array]
 _LEAST_CAPACITY, _CAPACITY_GROWTH = 16, 4
 
 
-class ShardedContext(WorkerContext):
-    """The context of a run on the sharded store. Its module is a LocalModel."""
+class ShardedArchitecture(Architecture):
+    """The architecture of a run on the sharded store. Its module is a LocalModel."""
 
     def __init__(
         self, settings: RunSettings, module: nn.Module, roles: TensorRoles, initializers: Sequence[TableInitializer]
@@ -50,7 +52,9 @@ class ShardedContext(WorkerContext):
         model = LocalModel(module, self.tables)
         if location := settings.options.model.init_file:
             fit_weights(module, model.lookup_weights() | read_dense(location, self.tables), location)
-        super().__init__(settings, model, TensorRoles(frozenset(f"model.{name}" for name in roles.frozen_buffers)))
+        super().__init__(
+            settings, model, TensorRoles(frozenset(f"model.{name}" for name in roles.frozen_buffers)), None
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"plan": self.plan}
@@ -66,7 +70,7 @@ class ShardedContext(WorkerContext):
 
     def initial_model(self, is_new: bool) -> FlatModel:
         """Check that the model fits the data, and return its first buffers. The shards hold the weights."""
-        setup, x = self.setup, self.shards.train.x[:4]
+        setup, x = self.setup, self._settings.shards.train.x[:4]
         model = self.model.with_capacity(x.size)
         with model.looking_up(setup.tensor(model.with_places(x, [table.rows_used(x) for table in self.tables]))):
             frozen = frozenset(name.removeprefix("model.") for name in setup.layout.frozen_buffers)
@@ -98,6 +102,12 @@ class ShardedContext(WorkerContext):
         return {}
 
 
+class ShardedContext(WorkerContext):
+    """The context of a run on the sharded store."""
+
+    architecture: ShardedArchitecture
+
+
 @dataclass(frozen=True)
 class RowResults:
     """Some cohorts' results for the driver, and their updates for each shard. Each part is fetched on its own."""
@@ -120,14 +130,15 @@ def train_on_rows(context: ShardedContext, *lookups: Ids, ids: Ids, cohorts: Seq
         for cohort in cohorts:
             for task, result, deltas in _train(context, fetched, cohort):
                 result.usable = bool(np.isfinite(result.delta).all()) and stayed_finite(result.buffers, task.buffers)
-                result.delta, result.is_summed, results[task.client] = np.empty(0, np.float32), True, result
+                result.delta = EMPTY
+                results[task.client] = result
                 for name, each in deltas.items() if result.usable else ():
                     sent[name].append(each)
     round, clients = cohorts[0].tasks[0].sent_round, [client for client, each in results.items() if each.usable]
-    joined = [(each, RowDeltas.joined(sent[each.name])) for each in context.plan if clients]
+    joined = [(each, RowDeltas.joined(sent[each.name])) for each in context.architecture.plan if clients]
     pushes = [
         Push(round, clients, {each.name: deltas.take(each.is_on(shard, deltas.ids)) for each, deltas in joined})
-        for shard in range(len(context.plan[0].cuts) - 1)
+        for shard in range(len(context.architecture.plan[0].cuts) - 1)
     ]
     return RowResults(results, pushes)
 
@@ -137,7 +148,7 @@ def score_on_rows(
 ) -> Scores:
     fetched, held_out = _FetchedRows(context, ids, lookups), getattr(context.shards, split)
     with context.scoring(split, rows):
-        setup = context.setup_with(max(map(len, ids.values())))
+        setup = context.architecture.setup_with(max(map(len, ids.values())))
         setup.layout.fixed.seed(stream(context.options.seed, f"{split} scores", repeat=rows.start))
         setup.layout.write(setup.module, fetched.weights(ids, setup.layout), buffers)
         return score(setup, fetched.inputs(held_out.x[rows], ids), held_out.y[rows], keep_outputs)
@@ -147,7 +158,7 @@ class _FetchedRows:
     """The rows that the shards sent for one call, from which each client's local model is cut."""
 
     def __init__(self, context: ShardedContext, ids: Ids, lookups: Sequence[Ids]) -> None:
-        self._plan, self._model, self._ids = context.plan, context.model, ids
+        self._plan, self._model, self._ids = context.architecture.plan, context.architecture.model, ids
         # Shards hold ascending ranges, so their answers join in the order of the ids.
         self._rows = {name: np.concatenate([each[name] for each in lookups if name in each]) for name in ids}
 
@@ -168,20 +179,21 @@ def _train(
     context: ShardedContext, fetched: _FetchedRows, cohort: Cohort
 ) -> Iterator[tuple[ClientTask, ClientResult, dict[str, RowDeltas]]]:
     by_capacity = defaultdict(list)
-    for task in map(context.with_local_data, cohort.tasks):
-        ids, capacity = context.rows_used(task.x), _LEAST_CAPACITY
+    for task in map(context.loaded, cohort.tasks):
+        ids, capacity = context.architecture.rows_used(task.x), _LEAST_CAPACITY
         while capacity < max(map(len, ids.values())):
             capacity *= _CAPACITY_GROWTH
         by_capacity[capacity].append((task, ids))
     for capacity, members in by_capacity.items():
-        layout, trainer = context.trainer_with(capacity)
+        layout, trainer = context.architecture.trainer_with(capacity)
         tasks = [
             dataclasses.replace(task, x=fetched.inputs(task.x, ids), weights=fetched.weights(ids, layout))
             for task, ids in members
         ]
-        for (task, ids), result in zip(members, trainer.train(tasks), strict=True):
+        results = map(ClientTask.result, tasks, trainer.train(tasks))
+        for (task, ids), result in zip(members, results, strict=True):
             deltas = {}
-            for each, slot in zip(context.plan, layout.weights, strict=True):
+            for each, slot in zip(context.architecture.plan, layout.weights, strict=True):
                 rows = ids[each.name]
                 values = result.delta[slot.span].reshape(-1, each.width)[: len(rows)]
                 deltas[each.name] = RowDeltas(np.full(len(rows), task.client), rows, values)

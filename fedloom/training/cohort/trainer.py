@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedloom.core.messages import ClientResult, ClientTask
+from fedloom.core.messages import ClientTask, Trained
 from fedloom.training.batches import BatchBlock
 from fedloom.training.cohort import kernels
 from fedloom.training.cohort.deferred import DeferredLinear, PenalizedLinear
@@ -68,7 +68,7 @@ class CohortTrainer(StackedTrainer):
         others = (list(slots) for is_deferred, slots in runs if not is_deferred)
         self._other_spans = [slice(slots[0].span.start, slots[-1].span.stop) for slots in others]
 
-    def train(self, tasks: Sequence[ClientTask]) -> list[ClientResult]:
+    def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
         covered = [task for task in tasks if all(map(self._graph_holds_for, self._batch_lengths(task)))]
         results = dict(zip(covered, super().train(covered), strict=True))
         return [results.get(task) or self.plain.train([task])[0] for task in tasks]

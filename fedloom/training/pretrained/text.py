@@ -170,7 +170,10 @@ def open_encoded(url: str, encoder: TextEncoder) -> Shards:
     )
     unseen = shards.unseen and open_encoded(shards.unseen.url, encoder)
     notes = (*[note] * any(cuts), *(unseen.notes if unseen else ()))
-    return replace(shards, spec=spec, notes=notes, unseen=unseen, **dict(zip(SPLITS, splits, strict=True)))
+    server = encoder.encode_split(shards.server)[0] if shards.server else None
+    return replace(
+        shards, spec=spec, notes=notes, unseen=unseen, server=server, **dict(zip(SPLITS, splits, strict=True))
+    )
 
 
 def _tokenizer_repository(source: TextTable, model: Model) -> Repository:

@@ -1,0 +1,272 @@
+"""The server as a strategy's hooks are given it. This is public, as `fedloom.Server`."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedloom.aggregation.aggregators import NothingToReport
+from fedloom.algorithms.server.upload import Upload
+from fedloom.core.errors import InputError
+from fedloom.core.large_arrays import snapshot
+from fedloom.core.messages import ClientTask, FlatModel
+from fedloom.core.numeric import Array, read_only
+from fedloom.core.randomness import stream
+from fedloom.devices.clock import Clock
+from fedloom.model_stores.base import ModelStore
+from fedloom.model_stores.questions import Question, ask
+from fedloom.model_stores.server_bench import ServerBench, fit_on_worker
+from fedloom.storage.client_states import ClientStates
+from fedloom.training.isolation import letting_others_draw
+from fedloom.training.options import TrainOptions
+from fedloom.training.weights import HasWeights, Weights, as_flat
+from fedloom.training.workbench import Model
+
+# From here on, a task's `repeat` gives questions random streams that no training has.
+_FIRST_QUESTION = 2**30
+
+
+class Server(ServerBench):
+    """A strategy's view of the run: the global model, the round's aggregate, and the server's own rows.
+
+    Like a client's task it has `named`, `model`, `fit`, `batches`, `rows`, `optimizer`, `loss` and the rest.
+
+    Attributes:
+        clients: The number of clients.
+        client_weights: Each client's default weight.
+        total_weight: Their sum.
+        train_options: The clients' `train` section.
+        is_counter: For each element of the buffers, whether it is an integer.
+    """
+
+    def __init__(
+        self,
+        model_store: ModelStore,
+        clock: Clock,
+        client_states: ClientStates,
+        train: TrainOptions | None,
+        averages_over_all: bool,
+    ) -> None:
+        context = model_store.context
+        state = model_store.state
+        super().__init__(
+            context,
+            train,
+            lambda: (state.current_round.number, FlatModel(read_only(state.weights), read_only(state.buffers))),
+        )
+        self.clients = context.shards.clients
+        self.client_weights = read_only(context.pipeline.client_weights)
+        self.total_weight = float(self.client_weights.sum())
+        self.train_options = context.options.train
+        self.is_counter = self._layout.is_counter
+        self._model_store = model_store
+        self._state = state
+        self._clock = clock
+        self._client_states = client_states
+        self._averages_over_all = averages_over_all
+        self._outbox: dict[int, dict[str, Array]] = {}
+        self._forgets = False
+
+    # The model and the round.
+
+    @property
+    def weights(self) -> Array:
+        """The global model's shared parameters, as one flat, read-only float32 vector."""
+        return read_only(self._state.weights)
+
+    @property
+    def buffers(self) -> Array:
+        """Its shared buffers, as one flat, read-only float64 vector."""
+        return read_only(self._state.buffers)
+
+    @property
+    def round(self) -> int:
+        """The current round's number."""
+        return self._state.current_round.number
+
+    @property
+    def time_s(self) -> float:
+        """The simulated time."""
+        return self._state.time_us / 1e6
+
+    @property
+    def added_weight(self) -> float:
+        """The total weight of the updates that this round has added."""
+        return self._model_store.round_sum.weight
+
+    @property
+    def added_uploads(self) -> int:
+        """How many usable uploads this round has had."""
+        return self._state.current_round.usable_uploads
+
+    @property
+    def sums(self) -> defaultdict[Any, Any]:
+        """What the hooks keep within a round, under any keys. Each round starts with all at zero."""
+        return self._state.current_round.sums
+
+    def open_rounds(self) -> set[int]:
+        """The rounds that still have a client at work."""
+        return {task.sent_round for task in self._state.in_flight.values()}
+
+    def draw_model(self, draw: int) -> FlatModel:
+        """The `weights` and `buffers` with which the model would start under another seed. Each `draw` gives others."""
+        seed = stream(self._context.options.seed, "other models", draw).integers(2**31)
+        return self._context.architecture.draw_model(int(seed))
+
+    def random(self, purpose: str, client: int = 0) -> np.random.Generator:
+        """A generator keyed by the seed, the text `purpose`, this round and the `client`."""
+        return stream(self._context.options.seed, f"strategy: {purpose}", self.round, client)
+
+    # From uploads to a step.
+
+    def add(self, upload: Upload, scale: float = 1.0, weight: float | Model | None = None) -> None:
+        """Add an update to this round's aggregate.
+
+        Args:
+            upload: The upload whose Δ is added.
+            scale: What Δ is multiplied by first.
+            weight: What it counts for in the mean, by default the upload's own weight. Given as weights, it has a
+                value for each element, and each element gets its own mean.
+        """
+        update = upload.delta if scale == 1 else upload.delta * float(scale)
+        given: Any = upload.weight if weight is None else weight
+        is_number = not isinstance(given, Mapping | nn.Module) and not np.ndim(given)
+        counted = float(given) if is_number else self._vector(given)
+        self._model_store.round_sum.add(upload.client, update, counted)
+        if upload._arrival and np.any(counted):
+            upload._arrival.is_used = True
+
+    def discard(self, upload: Upload) -> None:
+        """Leave out an `upload` of this round that you have not added. Its buffers and client state are dropped."""
+        arrival = upload._arrival
+        if arrival is None or arrival.is_used or arrival.outcome == "applied":
+            raise InputError("server.discard takes an upload of this round that has not been added.")
+        if arrival.outcome is None:
+            arrival.settle("discarded")
+
+    def aggregate(self, total_weight: float | None = None) -> Array:
+        """Combine the added updates as the option `aggregation` says. With none, the round is skipped.
+
+        Args:
+            total_weight: What the weighted sum is divided by, in place of the weight that was added.
+        """
+        if total_weight is None and self._averages_over_all and self._replied_weight:
+            # The strategy's own weights may be on another scale than the clients' default ones.
+            total_weight = self.total_weight * (self.added_weight / self._replied_weight)
+        return self._model_store.round_sum.result(total_weight)  # type: ignore[no-any-return]
+
+    def step(self, change: Model) -> None:
+        """Move the model by `change`, as one step of the server optimizer. An upload stands for its Δ."""
+        self._model_store.step(change.delta if isinstance(change, Upload) else self._vector(change))
+        self._state.current_round.server_steps += 1
+
+    def replace(self, weights: Model, buffers: Array | None = None) -> None:
+        """Set the model outright, without the server optimizer.
+
+        Args:
+            weights: The new model.
+            buffers: Its flat buffers, by default those that `weights` has, or else the present ones.
+        """
+        model = self._flat(weights)
+        self._state.weights = np.array(model.weights, np.float32)
+        self._state.buffers = np.array(model.buffers if buffers is None else buffers, np.float64)
+        self._state.current_round.server_steps += 1
+        self._state.current_round.replaced = True
+
+    def skip(self, reason: str = "the strategy skipped it") -> NoReturn:
+        """Within `on_round_end`, before any step: discard all the round's uploads. The log gives the `reason`."""
+        raise NothingToReport(reason)
+
+    def fit(self, weights: Model, **arguments: Any) -> Weights:
+        """Train `weights` on the server's rows. The `arguments` are those of `LocalTask.fit`."""
+        if not self._context.setup.stands_in:
+            return super().fit(weights, **arguments)
+        store = self._model_store
+        packed = self._packed_fit({"weights": self.named(weights), **arguments})
+        with letting_others_draw():
+            trained = store.executor.submit(fit_on_worker, store.shared_context, **packed).result()
+        return self.named(trained)
+
+    # The clients.
+
+    def send(self, client: int, **arrays: Model | float) -> None:
+        """Within `assign`: send `client` these `arrays` beside the model. They arrive in `task.received`, and count."""
+        self._outbox.setdefault(client, {}).update(self._snapshots("server.send", arrays))
+
+    def remember(self, client: int, **arrays: Model | float) -> None:
+        """Keep `arrays` for a `client`, in place of any before. Unlike attributes, they can outgrow memory."""
+        if not self._forgets:
+            self._client_states.put("strategy", client, self._snapshots("server.remember", arrays))
+
+    def recall(self, client: int) -> Mapping[str, Array]:
+        """What `remember` last kept for a `client`; at first, nothing."""
+        return {name: read_only(array) for name, array in self._client_states.get("strategy", client).items()}
+
+    def ask(self, question: Question, clients: Iterable[int] | None = None, **arrays: Model | float) -> dict[int, Any]:
+        """Ask clients a question, and wait for the slowest. Their work, their time and the bytes all count.
+
+        Args:
+            question: `question(task)` runs on each client, and returns a number, an array, weights or a dict of those.
+                `task.weights` is the global model, whose download counts if it is read. Changes to `task.state` are
+                not kept.
+            clients: Whom to ask; by default all.
+            arrays: They arrive in `task.received`.
+
+        Returns:
+            Each client's answer, as NumPy arrays.
+        """
+        asked = list(range(self.clients) if clients is None else dict.fromkeys(map(int, clients)))
+        if strangers := [client for client in asked if not 0 <= client < self.clients]:
+            raise InputError(f"server.ask: there is no client {strangers[0]}. They are 0 to {self.clients - 1}.")
+        round = self._state.current_round
+        sent = self._snapshots("server.ask", arrays)
+        tasks = [self._question_for(client, sent, _FIRST_QUESTION + round.questions) for client in asked]
+        round.questions += 1
+        answers = dict(zip(asked, ask(self._model_store, question, tasks, "server.ask"), strict=True))
+        waited_us = 0
+        for client, answer in answers.items():
+            model_bytes = self._model_store.traffic(client, 1)[0] if answer.has_read_the_model else 0
+            bytes_down = model_bytes + sum(each.nbytes for each in sent.values())
+            waited_us = max(waited_us, self._clock.count_answer(client, answer.work, bytes_down, answer.nbytes))
+        self._state.time_us += waited_us
+        return {client: answer.value for client, answer in answers.items()}
+
+    # For the engine.
+
+    @property
+    def _replied_weight(self) -> float:
+        """The part of `total_weight` whose uploads count in this round."""
+        return float(self.client_weights[self._state.current_round.counting_clients()].sum())
+
+    def _question_for(self, client: int, arrays: Mapping[str, Array], repeat: int) -> ClientTask:
+        state = self._client_states.get("client", client)
+        return ClientTask(
+            client, self.weights, self.buffers, state=state, sent_round=self.round, repeat=repeat, arrays=arrays
+        )
+
+    def _vector(self, weights: Any) -> Any:
+        """Weights as a flat vector. What is one already, or stands for one, stays as it is."""
+        return as_flat(self.named(weights)).weights if isinstance(weights, Mapping | nn.Module | Tensor) else weights
+
+    def _flat(self, model: Any) -> FlatModel:
+        """A model in any form as flat vectors. A tuple is the weights, the buffers and a correction."""
+        if isinstance(model, Mapping | nn.Module):
+            return as_flat(self.named(model))
+        if isinstance(model, tuple | list):
+            return FlatModel(*map(self._vector, model))
+        if isinstance(model, HasWeights):
+            return FlatModel(model.weights, model.buffers)
+        return FlatModel(self._vector(model), self.buffers)
+
+    def _snapshots(self, caller: str, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        return {name: snapshot(self._to_send(f"{caller}: {name}", each)) for name, each in arrays.items()}
+
+    def _forgetful(self) -> "Server":
+        """A view on which `remember` keeps nothing, for a call whose effects must not reach the run."""
+        view = copy.copy(self)
+        view._outbox = {}
+        view._forgets = True
+        return view

@@ -1,0 +1,83 @@
+"""Building a strategy, and holding a run to what the strategy declares of itself."""
+
+from fedloom.aggregation.stage import RunPlan
+from fedloom.algorithms.server.base import (
+    PEERS,
+    REGULAR_ROUNDS,
+    SERVER_ROWS,
+    Strategy,
+    sums_on_workers,
+)
+from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT
+from fedloom.algorithms.server.schedules import ByPoisson, InRounds
+from fedloom.core.errors import InputError
+from fedloom.data.shards import Shards
+from fedloom.options.compatibility import conflicts_in, settings_in_use
+from fedloom.options.experiment import Experiment
+from fedloom.options.loading import validate
+from fedloom.training.client import Client
+from fedloom.training.options import ServerTrainOptions, TrainOptions
+
+
+def build_strategy(options: Experiment, shards: Shards) -> tuple[Strategy, Client | None]:
+    """The run's strategy and its client method. Raises InputError if the strategy does not go with the options."""
+    strategy = options.strategy.build()
+    client = strategy.make_client()
+    refused = dict(strategy.does_not_go_with)
+    if client:
+        refused |= dict.fromkeys(BRINGS_ITS_CLIENT.others, BRINGS_ITS_CLIENT.reason)
+    in_use = settings_in_use(options)
+    for name, reason in refused.items():
+        if name in in_use:
+            raise InputError(
+                f"`{in_use[name]}` does not go with {type(strategy).__name__}: {reason}. Change one of them."
+            )
+    if conflict := next(conflicts_in(options, strategy.traits), None):
+        raise InputError(f"{conflict}.")
+    if SERVER_ROWS in strategy.traits and shards.server is None:
+        raise InputError(
+            f"{type(strategy).__name__} needs rows of the server's own. Give data.server, such as {{examples: 200}}."
+        )
+    _check_what_it_sees(options, strategy)
+    return strategy, client or options.client.build()
+
+
+def server_train(strategy: Strategy) -> TrainOptions | None:
+    """The section by which the server trains, if it is not the clients'."""
+    given = strategy.server_train
+    return given if given is None or isinstance(given, TrainOptions) else validate(ServerTrainOptions, given)
+
+
+def plan_of(options: Experiment, strategy: Strategy, clients: int, draws_uniformly: bool) -> RunPlan:
+    """What the stages may count on, given the strategy's schedule."""
+    schedule = strategy.schedule
+    is_regular = REGULAR_ROUNDS in strategy.traits
+    return RunPlan(
+        usual_uploads=schedule.usual_uploads(clients) if is_regular else None,
+        most_from_one_client=schedule.most_from_one_client,
+        fraction=schedule.fraction if is_regular and isinstance(schedule, InRounds) else 1.0,
+        draws_uniformly=draws_uniformly,
+        among_peers=PEERS in strategy.traits,
+        round_limit=options.stop.round_limit,
+        epsilon_limit=options.stop.epsilon,
+    )
+
+
+def _check_what_it_sees(options: Experiment, strategy: Strategy) -> None:
+    """Refuse a strategy that reads single updates where only their sum may be known."""
+    schedule = strategy.schedule
+    if options.privacy.type == "central":
+        if not (sums_on_workers(strategy) and schedule.waits_for_all and REGULAR_ROUNDS in strategy.traits):
+            raise InputError(
+                "privacy: central holds only for the noised sum of a round that waits for all its clients. Give your "
+                f"strategy the trait '{REGULAR_ROUNDS}', a plain InRounds schedule and no on_upload."
+            )
+        assert isinstance(schedule, InRounds)
+        strategy.schedule = ByPoisson(schedule.fraction)
+    if options.server.shards and not sums_on_workers(strategy):
+        raise InputError("server.shards hands out no single update. Give your strategy InRounds and no on_upload.")
+    if options.aggregation.type == "secure" and not (PEERS in strategy.traits or sums_on_workers(strategy)):
+        raise InputError(
+            "aggregation: secure shows the server only the sum of a synchronous round. "
+            "Give your strategy an InRounds schedule and no on_upload, or use the mean."
+        )

@@ -1,0 +1,62 @@
+"""The small values from which the driver and each worker build the same run."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any, Protocol
+
+from fedloom.aggregation.pipeline import StageOptions
+from fedloom.aggregation.server_step import ServerOptions
+from fedloom.aggregation.stage import RunPlan
+from fedloom.data.options import DataOptions
+from fedloom.data.shards import SPLITS, Shards, open_shards
+from fedloom.storage.store import Store
+from fedloom.training.model_options import Model
+from fedloom.training.options import TrainOptions
+from fedloom.training.pretrained.text import encoder_for, open_encoded
+
+
+class RunOptions(StageOptions, Protocol):
+    """The sections of an experiment that the model stores and the workers read."""
+
+    @property
+    def data(self) -> DataOptions: ...
+    @property
+    def model(self) -> Model: ...
+    @property
+    def train(self) -> TrainOptions: ...
+    @property
+    def server(self) -> ServerOptions: ...
+
+    def references(self) -> list[str]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSettings:
+    """A run's options, and where its data and its device are."""
+
+    options: RunOptions
+    plan: RunPlan
+    shards_url: str
+    pools_clients: bool
+    """Whether all rows belong to one client, as under the Centralized baseline."""
+    device: str
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @property
+    def store(self) -> Store:
+        return Store(self.shards_url.rpartition("/shards/")[0])
+
+    @cached_property
+    def shards(self) -> Shards:
+        """The shards as the model takes them: any text is turned into ids."""
+        encoder = encoder_for(self.options.data.source, self.options.model)
+        shards = open_encoded(self.shards_url, encoder) if encoder else open_shards(self.shards_url)
+        return _pooled(shards) if self.pools_clients else shards
+
+
+def _pooled(shards: Shards) -> Shards:
+    splits = {name: getattr(shards, name) for name in SPLITS}
+    pooled = {name: dataclasses.replace(each, offsets=each.offsets[[0, -1]]) for name, each in splits.items()}
+    return dataclasses.replace(shards, **pooled)
