@@ -6,7 +6,6 @@ The checkouts take turns, on two workers. `start` is the whole of a command that
 own. `mlp` and `large` are a run's median `system/round_s`, with 190,000 and with 25 million weights.
 """
 
-import argparse
 import contextlib
 import json
 import statistics
@@ -18,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.small_runs import HERE, TINY, Checkout
+from benchmarks.small_runs import HERE, TINY, Checkout, parse_arguments
 
 _LARGE_MODELS = HERE / "benchmarks" / "large_models.py"
 RUNS: dict[str, dict[str, Any]] = {
@@ -35,7 +34,6 @@ RUNS: dict[str, dict[str, Any]] = {
         "stop": {"rounds": 6},
     },
 }
-MEASUREMENTS = ["start", *RUNS]
 
 # One process makes all the runs of a checkout, so that its servers start once.
 _SESSION = """
@@ -83,26 +81,15 @@ def compare(name: str, this: Callable[[], float], other: Callable[[], float], re
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("other", type=Path)
-    parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help=f"default: {' '.join(MEASUREMENTS)}")
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    names = arguments.names or MEASUREMENTS
-    unknown = set(names) - set(MEASUREMENTS)
-    if unknown:
-        parser.error(f"there is no {unknown.pop()}. Choose from: {', '.join(MEASUREMENTS)}")
-    if not (arguments.other / "fedloom").is_dir():
-        parser.error(f"{arguments.other} is not a checkout of fedloom.")
-
+    arguments = parse_arguments(__doc__, ["start", *RUNS])
     with tempfile.TemporaryDirectory() as folder:
         this = Checkout(HERE, Path(folder, "this"))
         other = Checkout(arguments.other, Path(folder, "other"))
-        if "start" in names:
+        if "start" in arguments.names:
             compare("start", partial(start_s, this), partial(start_s, other), arguments.repeats)
         with session(this) as ours, session(other) as theirs:
             for name, options in RUNS.items():
-                if name in names:
+                if name in arguments.names:
                     compare(name, partial(ours, options), partial(theirs, options), arguments.repeats)
 
 

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,22 +91,30 @@ class Checkout:
         return Cost(after.children_user + after.children_system - before.children_user - before.children_system, wall_s)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_arguments(description: str | None, measurements: Collection[str]) -> argparse.Namespace:
+    """The `other` checkout, the `names` of the measurements to take, and how many `repeats` of each."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path)
-    parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help=f"default: {' '.join(MEASUREMENTS)}")
+    parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help=f"default: {' '.join(measurements)}")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(MEASUREMENTS):
-        parser.error(f"there is no {unknown.pop()}. Choose from: {', '.join(MEASUREMENTS)}")
+    arguments.names = arguments.names or list(measurements)
+    unknown = set(arguments.names) - set(measurements)
+    if unknown:
+        parser.error(f"there is no {unknown.pop()}. Choose from: {', '.join(measurements)}")
     if not (arguments.other / "fedloom").is_dir():
         parser.error(f"{arguments.other} is not a checkout of fedloom.")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, MEASUREMENTS)
     # The workers outlive their parents. As our children, their CPU time is counted too.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     with tempfile.TemporaryDirectory() as folder:
         this, other = Checkout(HERE, Path(folder, "this")), Checkout(arguments.other, Path(folder, "other"))
-        for name in arguments.names or MEASUREMENTS:
+        for name in arguments.names:
             ratios = []
             for repeat in range(1, arguments.repeats + 1):
                 ours, theirs = (each.cost_of_one_more(MEASUREMENTS[name]) for each in (this, other))

@@ -58,7 +58,7 @@ class _Listener(BaseListener):
     def __init__(
         self, address: str, handle: Callable[[TCP], Any], deserialize: bool, allow_offload: bool = True, **_: Any
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         folder, number = parse_host_port(address, 0)
         self._address = f"{UNIX}{folder}:{number or 1 + secrets.randbelow(10**9)}"
         self._handle = handle

@@ -16,7 +16,7 @@ def use_key_of_up(uri: str) -> None:
     Not through MLflow's variables, from which the user's own calls would send the key to any other server.
     """
 
-    def credentials() -> MlflowHostCreds:
+    def credentials() -> object:
         address = with_key(uri)
         if address == uri:
             return get_default_host_creds(uri)

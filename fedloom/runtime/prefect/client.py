@@ -75,9 +75,11 @@ def is_recording() -> bool:
 @contextlib.contextmanager
 def using_server(url: str, is_ours: bool) -> Iterator[None]:
     """Send flows to this server. One that we started is waited for at the end, since it ends with this process."""
-    # Our server ends with the command, so links lead to where `fedloom up` shows its database.
-    ours: dict[Any, Any] = {"ui_url": "http://127.0.0.1:4200", "client.server_version_check_enabled": False}
-    with temporary_settings(prefect_variables(url) | (ours if is_ours else {})):
+    settings: dict[Any, Any] = prefect_variables(url)
+    if is_ours:
+        # Our server ends with the command, so links lead to where `fedloom up` shows its database.
+        settings |= {"ui_url": "http://127.0.0.1:4200", "client.server_version_check_enabled": False}
+    with temporary_settings(settings):
         try:
             yield
         finally:
