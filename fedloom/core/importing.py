@@ -178,7 +178,7 @@ def _unlike_their_files(unknown: list[Source], sources: Sequence[Source], is_in_
         if is_in_doubt:
             raise
         return []  # Some modules cannot be run twice, and nothing says that these have changed.
-    files = reads.read_by(lambda function: function.file in paths, [reads.log()])
+    files = reads.read_by(lambda function: function.file in paths and function.name == "<module>", [reads.log()])
     if not is_in_doubt and not any(map(_was_touched, files)):
         return []
     for module in in_memory.values():
