@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from fedloom.core.errors import first_few
 from fedloom.core.numeric import Array
+from fedloom.data.kinds import KINDS, Kind, TaskType
 from fedloom.data.target_form import TargetForm
-
-TaskType = Literal["classification", "multi_label", "regression", "next_token"]
 
 
 @dataclass(frozen=True)
@@ -100,6 +99,10 @@ class Dataset:
     notes: Sequence[str] = ()
     target_form: TargetForm = field(default_factory=TargetForm)
     server: ServerRows | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.task]
 
 
 def numbered(count: int) -> list[str]:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from fedloom.core.errors import plural
 from fedloom.core.numeric import Array
-from fedloom.data.ragged import IGNORED, is_ragged
+from fedloom.data.ragged import is_ragged
 from fedloom.data.shards import Shards
 
 _CLIENTS_SHOWN = 12
@@ -52,7 +52,7 @@ def distribution_table(shards: Shards) -> Table:
 
 def class_drawing(shards: Shards) -> Table | None:
     """The first clients by classes, as a bar for each class's training examples. Other tasks have no drawing."""
-    if shards.spec.task not in ("classification", "multi_label"):
+    if not shards.spec.kind.has_labels:
         return None
     classes, offsets = shards.spec.outputs, shards.train.offsets
     merged = -(-classes // _DRAWING_WIDTH)
@@ -64,7 +64,8 @@ def class_drawing(shards: Shards) -> Table | None:
     table.add_column("client", max_width=20, no_wrap=True)
     table.add_column("".join(str(first).ljust(width * every) for first in firsts[::every]).rstrip(), no_wrap=True)
     for client, name in enumerate(shards.client_names()[:_CLIENTS_DRAWN]):
-        counts = np.add.reduceat(_counts(shards, shards.train.y[offsets[client] : offsets[client + 1]]), firsts)
+        y = shards.train.y[offsets[client] : offsets[client + 1]]
+        counts = np.add.reduceat(shards.spec.kind.counts(y, classes), firsts)
         heights = -(-counts * (len(_BARS) - 1) // max(counts.max(), 1))
         bars = (_BARS[height] * (max(width - 1, 1) if height else 1) for height in heights)
         table.add_row(Text(name), "".join(bar.ljust(width) for bar in bars))
@@ -73,22 +74,16 @@ def class_drawing(shards: Shards) -> Table | None:
     return table
 
 
-def _counts(shards: Shards, y: Array) -> Array:
-    if shards.spec.task == "multi_label":
-        return np.asarray(y.sum(0, dtype=np.int64))
-    return np.bincount(y.ravel(), minlength=shards.spec.outputs)
-
-
 def _summary(shards: Shards, y: Array) -> dict[str, str]:
-    if shards.spec.task == "regression":
+    """What the table says of some targets, by the heading of each column."""
+    kind = shards.spec.kind
+    if kind.has_quantities:
         return {"target mean": f"{y.mean(dtype=float):.4g}", "deviation": f"{y.std(dtype=float):.4g}"}
     if is_ragged(y):
         return {"words in responses": f"{sum(len(text.split()) for text in y):,}"}
-    if shards.spec.task == "next_token":
-        y = y[y != IGNORED]
-    counts = _counts(shards, y)
-    if shards.spec.task == "next_token":
-        return {"tokens": f"{y.size:,}", "distinct": f"{np.count_nonzero(counts):,}"}
+    counts = kind.counts(y, shards.spec.outputs)
+    if kind.predicts_tokens:
+        return {"tokens": f"{counts.sum():,}", "distinct": f"{np.count_nonzero(counts):,}"}
     commonest = [label for label in np.argsort(-counts, kind="stable")[:_CLASSES_SHOWN] if counts[label]]
     shares = (f"{_visible(shards.labels[label])}: {counts[label] / len(y):.0%}" for label in commonest)
     return {"classes": str(np.count_nonzero(counts)), "commonest": "  ".join(shares)}

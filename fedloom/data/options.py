@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, TypeAdapter, field_v
 
 from fedloom.core.errors import InputError
 from fedloom.core.options import Choice, Location, Options, Python, Unused
-from fedloom.data.dataset import TaskType
+from fedloom.data.kinds import TaskType
 from fedloom.data.partition_options import Partition
 
 Name = Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, int | float) else name)]

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
 from fedloom.data.shards import Shards, Split
 from fedloom.data.splits import matched_owners
@@ -12,15 +11,13 @@ from fedloom.data.splits import matched_owners
 
 def with_own_rows(shards: Shards, seed: int) -> Shards:
     """The shards with their common held-out rows dealt out, as `data.test_set: matched` deals them."""
-
-    def classes(split: Split) -> Array:
-        return split.y if shards.spec.task == "classification" else np.zeros(len(split), np.int64)
+    kind = shards.spec.kind
 
     def dealt(split: Split) -> Split:
         if split.offsets[-1] or not len(split):
             return split
         random = stream(seed, "matched test set")
-        owners = matched_owners(classes(shards.train), shards.train.sizes, classes(split), random)
+        owners = matched_owners(kind.strata(shards.train.y), shards.train.sizes, kind.strata(split.y), random)
         # Rows of a class that nobody trains on come last, and stay without a client.
         owners = np.where(owners < 0, shards.clients, owners)
         order = np.argsort(owners, kind="stable")

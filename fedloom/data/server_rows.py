@@ -81,7 +81,7 @@ def _targets(dataset: Dataset, other: Dataset) -> Array:
     """The other data set's targets, with its classes numbered as this one's."""
     y = other.train.y
     advice = "If the strategy needs no labels, set data.server.labelled to false."
-    if other.task != dataset.task or y.shape[1:] != dataset.train.y.shape[1:]:
+    if other.kind is not dataset.kind or y.shape[1:] != dataset.train.y.shape[1:]:
         raise InputError(f"data.server.source: its targets are not of the clients' kind. {advice}")
     if list(other.labels) == list(dataset.labels):
         return y

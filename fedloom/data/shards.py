@@ -10,8 +10,8 @@ import numpy as np
 
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array
-from fedloom.data.dataset import TaskType
 from fedloom.data.io.files import build_once, cache_folder
+from fedloom.data.kinds import KINDS, Kind, TaskType
 from fedloom.data.normalization import Normalization, normalization_of
 from fedloom.data.ragged import ragged
 from fedloom.data.target_form import TargetForm
@@ -48,6 +48,11 @@ class Spec:
     """How many ids there are, where the inputs are integer ids."""
     target_form: TargetForm = field(default=TargetForm(), compare=False, repr=False)
     """How the user gave the targets. A model does not depend on it."""
+
+    @property
+    def kind(self) -> Kind:
+        """What the task means for the targets, such as whether each row has one class."""
+        return KINDS[self.task]
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:

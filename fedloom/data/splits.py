@@ -11,6 +11,7 @@ from fedloom.core.errors import InputError, plural
 from fedloom.core.numeric import Array, ceil_of
 from fedloom.core.randomness import stream
 from fedloom.data.dataset import Dataset, Rows
+from fedloom.data.kinds import Kind
 from fedloom.data.options import DataOptions
 from fedloom.data.partition_file import listed_partition
 from fedloom.data.partition_options import Iid, Listed, Natural, Partition
@@ -91,7 +92,7 @@ def partition_of(data: DataOptions, dataset: Dataset) -> Partition:
     )
     if isinstance(how, Natural) and not has_users:
         raise InputError(f"data.partition: natural needs users, and this {data.source.type} source has none. Use iid.")
-    has_labels = dataset.task == "classification" or dataset.train.groups is not None
+    has_labels = dataset.kind.has_one_class or dataset.train.groups is not None
     if not has_labels and not isinstance(how, (Natural, Listed, *BY_SIZE)):
         raise InputError(
             f"data.partition: {how.type} needs classes, one per row, but the task is {dataset.task}. "
@@ -117,7 +118,7 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
             for client in np.flatnonzero(split.sizes == 0)[:1]:
                 raise InputError(f"data.partition: all rows of {names[client]!r} are held out. List more.")
             return split
-        labels = source.y[rows] if dataset.task == "classification" else rows
+        labels = source.y[rows] if dataset.kind.has_one_class else rows
         labels = labels if source.groups is None else source.groups[rows]
         owners = partition(how, labels, stream(seed, "partition"))
         return ClientRows.of(source, rows, owners, owners.max() + 1)
@@ -147,7 +148,7 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
             ClientRows.of(each.source, each.rows, None, len(train.sizes)) for each in (validation, test)
         )
     if data.test_set == "matched" and not test.sizes.any():
-        test = _matched(test, train, dataset.task == "classification", stream(seed, "matched test set"))
+        test = _matched(test, train, dataset.kind, stream(seed, "matched test set"))
     return Splits(train, validation, test, names, of_the_server)
 
 
@@ -186,11 +187,10 @@ def _joined(train: Rows, test: Rows, natural: bool) -> Rows:
     return Rows(np.concatenate([train.x, test.x]), np.concatenate([train.y, test.y]), users, groups)
 
 
-def _matched(test: ClientRows, train: ClientRows, by_class: bool, rng: np.random.Generator) -> ClientRows:
-    def labels(split: ClientRows) -> Array:
-        return split.source.y[split.rows] if by_class else np.zeros(len(split.rows), np.int64)
-
-    owners = matched_owners(labels(train), train.sizes, labels(test), rng)
+def _matched(test: ClientRows, train: ClientRows, kind: Kind, rng: np.random.Generator) -> ClientRows:
+    trained = kind.strata(train.source.y[train.rows])
+    tested = kind.strata(test.source.y[test.rows])
+    owners = matched_owners(trained, train.sizes, tested, rng)
     return ClientRows.of(test.source, test.rows, owners, len(train.sizes))
 
 

@@ -15,7 +15,7 @@ from fedloom.data.dataset import Dataset, Encoding, Rows, lookalike_notes
 from fedloom.data.normalization import fit_normalization
 from fedloom.data.options import DataOptions
 from fedloom.data.partition_options import Listed, Natural
-from fedloom.data.ragged import IGNORED, is_ragged
+from fedloom.data.ragged import is_ragged
 from fedloom.data.server_rows import given_rows
 from fedloom.data.shards import (
     CLIENT_NAMES,
@@ -32,7 +32,6 @@ from fedloom.data.splits import ClientRows, Splits, assign_rows, draw_unseen, pa
 from fedloom.data.target_form import Scaling, TargetForm, fit_scaling
 
 _BLOCK_BYTES = 2**22
-_TARGET_DTYPES = {"regression": np.float32, "multi_label": np.uint8}
 
 
 def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -> None:
@@ -51,7 +50,7 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
     train = seen.train
     encoding = dataset.encoding if isinstance(dataset.encoding, Encoding) else dataset.encoding(train.rows)
     form = _target_form(data, dataset, train)
-    target_dtype = _TARGET_DTYPES.get(dataset.task, np.int64)
+    target_dtype = dataset.kind.stored_dtype
     input_shape = encoding.apply(dataset.train.x[:1]).shape[1:]
     normalization = {}
     if data.normalize:
@@ -69,10 +68,10 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
 
     server = _write_server_rows(folder, data, dataset, train.source, of_the_server, encoding, seed)
 
-    outputs = dataset.train.y.shape[1] if dataset.task == "regression" else len(dataset.labels)
+    outputs = dataset.kind.count_outputs(dataset.train.y, len(dataset.labels), dataset.vocabulary)
     notes += [*dataset.notes, *lookalike_notes(dataset.user_names, "clients"), *encoding.notes]
     notes += _scaling_notes(form.scaling)
-    spec = Spec(input_shape, outputs or dataset.vocabulary or 0, dataset.task, dataset.vocabulary, form)
+    spec = Spec(input_shape, outputs, dataset.task, dataset.vocabulary, form)
     manifest = {
         "format": FORMAT,
         "spec": asdict(spec),
@@ -88,7 +87,7 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
 
 
 def _target_form(data: DataOptions, dataset: Dataset, train: ClientRows) -> TargetForm:
-    if dataset.task != "regression":
+    if not dataset.kind.has_quantities:
         if data.standardize_targets:
             raise InputError(f"data.standardize_targets is for regression, but the task is {dataset.task}. Remove it.")
         return dataset.target_form
@@ -138,15 +137,14 @@ def _write_server_rows(
         rows = drawn
     else:
         return {}
-    dtype = _TARGET_DTYPES.get(dataset.task, np.int64)
     _write_rows(folder / f"{SERVER}_x.npy", source.x, rows, inputs.apply)
     if is_labelled:
-        _write_rows(folder / f"{SERVER}_y.npy", source.y, rows, lambda y: y.astype(dtype))
+        _write_rows(folder / f"{SERVER}_y.npy", source.y, rows, lambda y: y.astype(dataset.kind.stored_dtype))
     elif is_ragged(source.y):
         raise InputError("data.server.labelled: a response is part of the text that the model reads. Remove it.")
     else:
-        hidden = np.int64(IGNORED) if dtype is np.int64 else np.float32(np.nan)
-        np.save(folder / f"{SERVER}_y.npy", np.full((len(rows), *source.y.shape[1:]), hidden))
+        hidden = np.full((len(rows), *source.y.shape[1:]), dataset.kind.hidden_target)
+        np.save(folder / f"{SERVER}_y.npy", hidden)
     return {"server_is_labelled": is_labelled}
 
 
@@ -188,7 +186,7 @@ def _split_notes(
             yield f"There are no {name} rows: no client has enough examples to spare one. Use fewer clients."
         elif split.source is train.source and abs(share - fraction) > max(0.05, fraction / 2):
             yield f"The {name} rows are {share:.0%}, not {fraction:.0%}, because each client's share is rounded."
-        if dataset.task == "classification" and len(split.rows):
+        if dataset.kind.has_one_class and len(split.rows):
             unseen = np.setdiff1d(split.source.y[split.rows], train.source.y[train.rows])
             if len(unseen):
                 labels = first_few(repr(dataset.labels[label]) for label in unseen)

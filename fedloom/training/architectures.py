@@ -32,7 +32,7 @@ def build_module(model: options.Model, spec: Spec, shares_base: bool = True) -> 
     if isinstance(model, options.CharLstm | options.Gpt):
         return _language_model(model, spec)
     if isinstance(model, options.WideAndDeep):
-        if spec.vocabulary is None or spec.task == "next_token":
+        if spec.vocabulary is None or spec.kind.predicts_tokens:
             raise InputError("model.type: wide_and_deep takes rows of ids, as the interactions source gives them.")
         return WideAndDeep(spec.vocabulary, math.prod(spec.input_shape), model.embedding, model.hidden, spec.outputs)
     if spec.vocabulary is not None:
@@ -66,7 +66,7 @@ def _images(model: options.Model, spec: Spec, least_side: int) -> ImageLayout:
 def _language_model(model: options.CharLstm | options.Gpt, spec: Spec) -> nn.Module:
     if spec.vocabulary is None or len(spec.input_shape) != 1:
         raise InputError(f"model.type: {model.type} takes text, and this data is not. Use linear, mlp or cnn.")
-    every_step = spec.task == "next_token"
+    every_step = spec.kind.predicts_tokens
     if isinstance(model, options.CharLstm):
         sizes = model.embedding, model.hidden, model.layers
         return CharLstm(spec.vocabulary, *sizes, spec.outputs, every_step=every_step)

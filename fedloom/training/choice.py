@@ -56,7 +56,7 @@ def _has_hooks(module: nn.Module) -> bool:
 
 def dense_layers(setup: TrainingSetup) -> list[tuple[str, str | None]]:
     """The names of each layer's weight and bias, if the model is dense layers with ReLU under the default loss."""
-    if setup.own_loss or setup.spec.task not in ("classification", "regression"):
+    if setup.own_loss or setup.objective.written_out_loss is None:
         return []
     try:
         layers = graph_of(setup).dense_layers()

@@ -1,21 +1,27 @@
-"""What each kind of learning task, such as classification, takes as its loss, and how it reads a model's outputs."""
+"""The objectives. Each owns the loss, the metrics and the reading of outputs for one kind of learning task.
+
+What a kind means for the stored targets needs no torch, and is in `data/kinds.py`.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
 from fedloom.core.numeric import Array
+from fedloom.data import kinds
 from fedloom.data.ragged import IGNORED
 from fedloom.data.shards import Spec
 
 METRICS_BY_LABEL = ("auc", "macro_f1")
 """The built-in metrics that need the outputs of all rows at once."""
+
+WrittenOut = Literal["cross_entropy", "squared_error"]
 
 _ROUNDING_OF_A_SUM = 0.01  # Enough for a softmax in bfloat16.
 
@@ -25,6 +31,9 @@ class Objective(ABC):
     """The loss and the metrics of one kind of learning task."""
 
     spec: Spec
+
+    written_out_loss: ClassVar[WrittenOut | None] = None
+    """Which mean over rows `loss` is, if it is one whose gradient the fast trainers compute without autograd."""
 
     @property
     @abstractmethod
@@ -73,11 +82,13 @@ class Objective(ABC):
     def auc(self, outputs: Tensor, targets: Array, threshold: float) -> float:
         """The area under the ROC curve, as the mean over the labels that have one."""
         scores, _, truth = self.by_label(outputs, targets, threshold)
-        is_binary = self.spec.task == "classification" and self.spec.outputs == 2
-        columns = slice(1, 2) if is_binary else slice(None)
+        columns = self._labels_of_auc()
         areas = np.array(list(map(area_under_curve, scores.T[columns], truth.T[columns])))
         known = areas[~np.isnan(areas)]
         return float(known.mean()) if len(known) else math.nan
+
+    def _labels_of_auc(self) -> slice:
+        return slice(None)
 
     def macro_f1(self, outputs: Tensor, targets: Array, threshold: float) -> float:
         """The F1 score, as the mean over the labels that are predicted or true for some row."""
@@ -94,9 +105,17 @@ class Objective(ABC):
 class Classification(Objective):
     """One class for each row, under cross-entropy."""
 
+    written_out_loss: ClassVar[WrittenOut | None] = "cross_entropy"
+
     @property
     def metric_names(self) -> list[str]:
-        return ["accuracy", "loss", *["auc"] * (self.spec.outputs == 2)]
+        if self.spec.outputs == 2:
+            return ["accuracy", "loss", "auc"]
+        return ["accuracy", "loss"]
+
+    def _labels_of_auc(self) -> slice:
+        """Of two classes only the second counts, as the positive one."""
+        return slice(1, 2) if self.spec.outputs == 2 else slice(None)
 
     def is_yes_or_no(self, outputs: Tensor) -> bool:
         return self.spec.outputs == 2 and outputs.numel() == len(outputs)
@@ -121,10 +140,13 @@ class Classification(Objective):
         return (self.logits(outputs, threshold).argmax(-1) == targets).float().reshape(len(targets), -1).mean(1)
 
     def by_label(self, outputs: Tensor, targets: Array, threshold: float) -> tuple[Array, Array, Array]:
-        logits, labels = self.logits(outputs, threshold), np.arange(self.spec.outputs)
+        logits = self.logits(outputs, threshold)
+        labels = np.arange(self.spec.outputs)
         # Of two classes the margin ranks as the probability does, and never saturates.
         scores = logits - logits[:, :1] if self.spec.outputs == 2 else log_probabilities(logits.double())
-        return scores[:, labels].numpy(), logits.argmax(1).numpy()[:, None] == labels, targets[:, None] == labels
+        said = logits.argmax(1).numpy()[:, None] == labels
+        truth = targets[:, None] == labels
+        return scores[:, labels].numpy(), said, truth
 
     def random_targets(self, random: np.random.Generator, rows: tuple[int, ...]) -> Array:
         return random.integers(self.spec.outputs, size=rows)
@@ -132,6 +154,8 @@ class Classification(Objective):
 
 class NextToken(Classification):
     """Classification at each position of a sequence. A target of −100 is ignored, and each other counts the same."""
+
+    written_out_loss = None
 
     @property
     def metric_names(self) -> list[str]:
@@ -191,6 +215,8 @@ class MultiLabel(Objective):
 class Regression(Objective):
     """One or more quantities for each row, under the mean squared error."""
 
+    written_out_loss = "squared_error"
+
     @property
     def metric_names(self) -> list[str]:
         return ["rmse", "loss"]
@@ -214,13 +240,17 @@ class Regression(Objective):
         return random.random((*rows, self.spec.outputs)).astype(np.float32)
 
 
+_OBJECTIVES: dict[type[kinds.Kind], type[Objective]] = {
+    kinds.OneClass: Classification,
+    kinds.SeveralLabels: MultiLabel,
+    kinds.Quantities: Regression,
+    kinds.NextTokens: NextToken,
+}
+
+
 def objective_for(spec: Spec) -> Objective:
-    match spec.task:
-        case "regression":
-            return Regression(spec)
-        case "multi_label":
-            return MultiLabel(spec)
-    return NextToken(spec) if spec.task == "next_token" else Classification(spec)
+    """The objective of the spec's kind of task."""
+    return _OBJECTIVES[type(spec.kind)](spec)
 
 
 def main_output(outputs: Any) -> Any:
@@ -248,7 +278,8 @@ def are_probabilities(outputs: Tensor) -> bool:
 
 def area_under_curve(margins: Array, is_positive: Array) -> float:
     """The area under the ROC curve: the chance that a positive row outranks a negative one, ties counting half."""
-    negatives, positives = np.sort(margins[~is_positive]), margins[is_positive]
+    negatives = np.sort(margins[~is_positive])
+    positives = margins[is_positive]
     if not len(negatives) or not len(positives):
         return math.nan
     below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")

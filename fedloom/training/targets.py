@@ -36,7 +36,7 @@ class TargetView:
     def __init__(self, spec: Spec, has_own_loss: bool) -> None:
         self.spec = spec
         self._form = spec.target_form
-        self._plain_shape = (spec.outputs,) if spec.task in ("regression", "multi_label") else ()
+        self._plain_shape = spec.kind.row_shape(spec.outputs)
         scaling = self._form.scaling
         self._scaling = scaling if scaling and (scaling.is_asked_for or not has_own_loss) else None
 
@@ -68,7 +68,7 @@ class TargetView:
         targets = given if self._form.shape is None else _reshaped(given, self._form.shape, self._plain_shape)
         if self._form.coding == "signs":
             targets = targets > 0
-        return targets.long() if self.spec.task == "classification" else targets.float()
+        return objective_for(self.spec).targets(targets)
 
     def built_in_loss(self, loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, given: Tensor) -> Tensor:
         """An objective's `loss`, for targets in the given form."""
@@ -119,7 +119,7 @@ class Paired:
 
     def __call__(self, outputs: Any, given: Tensor) -> Any:
         main = main_output(outputs)
-        if not isinstance(main, Tensor) or self._view.spec.task == "next_token":
+        if not isinstance(main, Tensor) or self._view.spec.kind.predicts_tokens:
             return self._function(outputs, given)
         key = (main.shape[1:], len(given) == 1)
         if key not in self._chosen:

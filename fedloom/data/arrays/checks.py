@@ -18,8 +18,9 @@ from fedloom.data.arrays.targets import (
     is_tokens,
     task_notes,
 )
-from fedloom.data.dataset import Data, Dataset, Rows, TaskType
+from fedloom.data.dataset import Data, Dataset, Rows
 from fedloom.data.io import limits
+from fedloom.data.kinds import TaskType
 from fedloom.data.options import ArraySource, HuggingFace
 from fedloom.data.ragged import IGNORED
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from fedloom.core.numeric import Array
-from fedloom.data.dataset import Data, Rows, TaskType, numbered
+from fedloom.data.dataset import Data, Rows, numbered
 from fedloom.data.io import limits
+from fedloom.data.kinds import TaskType
 from fedloom.data.target_form import SIGN_LABELS, Coding, TargetForm, are_signs
 
 _MAX_CLASSES_AS_FLOATS = 20

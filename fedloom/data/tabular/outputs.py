@@ -6,8 +6,9 @@ import numpy as np
 
 from fedloom.core.errors import InputError, first_few
 from fedloom.core.numeric import Array
-from fedloom.data.dataset import TaskType, lookalikes
+from fedloom.data.dataset import lookalikes
 from fedloom.data.io import limits
+from fedloom.data.kinds import TaskType
 from fedloom.data.options import OutputColumns
 from fedloom.data.tabular import targets
 from fedloom.data.tabular.cells import category_order, is_missing, normalize_category

@@ -10,7 +10,7 @@ from matplotlib.typing import ColorType
 
 from fedloom.core.errors import plural
 from fedloom.core.numeric import Array
-from fedloom.data.ragged import IGNORED, is_ragged, lengths
+from fedloom.data.ragged import is_ragged, lengths
 from fedloom.data.shards import Shards
 from fedloom.report.plots.panels import make_room, new_panels
 from fedloom.report.plots.style import GREY, evenly_spaced, integer_ticks, label_axes, literal_legend
@@ -38,9 +38,10 @@ def label_distribution(shards: Shards) -> Figure:
     """Plot each client's size, above its mix of classes, of the commonest tokens, or of ranges of the target."""
     clients = evenly_spaced(shards.clients, _MOST_CLIENTS)
     targets = [_targets_of(shards, client) for client in clients]
-    title, categories = (_ranges if shards.spec.task == "regression" or is_ragged(shards.train.y) else _labels)(
-        shards, targets
-    )
+    if shards.spec.kind.has_quantities or is_ragged(shards.train.y):
+        title, categories = _ranges(shards, targets)
+    else:
+        title, categories = _labels(shards, targets)
 
     figure, [[by_size], [by_category]] = new_panels("labels", 9, 4.6, rows=(1, 3))
     # As steps with a gap after each client: thousands of separate bars are slow to draw.
@@ -60,7 +61,8 @@ def label_distribution(shards: Shards) -> Figure:
     sample = f"{len(clients)} of the " if len(clients) < shards.clients else ""
     label_axes(by_size, "", "Examples", sample + plural(shards.clients, "client"))
 
-    below, layers = np.zeros(len(places)), []
+    below = np.zeros(len(places))
+    layers = []
     for _, colour, shares in categories:
         above = below + shares.repeat(3)
         layers.append(by_category.fill_between(places, below, above, color=colour, linewidth=0, antialiased=False))
@@ -82,13 +84,11 @@ def _targets_of(shards: Shards, client: int) -> Array:
     y = y[:: -(-y.size // _MOST_TARGETS_PER_CLIENT)]
     if is_ragged(y):
         return lengths(y)
-    if shards.spec.task == "multi_label":
-        return y.nonzero()[1]  # each label that a row has
-    return y.reshape(len(y), -1)[:, 0] if shards.spec.task == "regression" else y[y != IGNORED]
+    return shards.spec.kind.values(y)
 
 
 def _labels(shards: Shards, targets: list[Array]) -> tuple[str, list[Category]]:
-    is_text = shards.spec.task == "next_token"
+    is_text = shards.spec.kind.predicts_tokens
     overall = np.bincount(np.concatenate(targets))
     commonest = np.argsort(-overall, kind="stable")[: _MOST_TOKENS if is_text else _MOST_CLASSES]
     labels = commonest[overall[commonest] > 0]
@@ -97,10 +97,10 @@ def _labels(shards: Shards, targets: list[Array]) -> tuple[str, list[Category]]:
     palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     names = [str(label) if is_text else _legible(shards.labels[label]) for label in labels]
     categories = [Category(name, palette(index), shares[index]) for index, name in enumerate(names)]
-    if rest := int(np.count_nonzero(overall)) - len(labels):
-        categories.append(
-            Category(plural(rest, "other"), _OTHERS_COLOUR, np.array([len(y) > 0 for y in targets]) - shares.sum(0))
-        )
+    rest = int(np.count_nonzero(overall)) - len(labels)
+    if rest:
+        has_targets = np.array([len(y) > 0 for y in targets])
+        categories.append(Category(plural(rest, "other"), _OTHERS_COLOUR, has_targets - shares.sum(0)))
     return "Token id" if is_text else "Class", categories
 
 

@@ -34,11 +34,13 @@ class BlockLoss(Protocol):
 def loss_for(setup: TrainingSetup, graph: Graph, rows: int) -> Callable[[BatchBlock, Tensor], BlockLoss]:
     """What makes a block's loss from the block and the optimizer's scale. `rows` is a batch size to try it with."""
     shapes = {node.output: node.shape for node in graph.nodes} | {INPUT: setup.spec.input_shape}
-    task, output_shapes = setup.spec.task, [shapes[each] for each in graph.outputs]
+    output_shapes = [shapes[each] for each in graph.outputs]
     is_default = setup.own_loss is None and graph.structure.is_leaf()
-    if is_default and (task == "regression" or (task == "classification" and len(output_shapes[0]) == 1)):
+    written_out = setup.objective.written_out_loss if is_default else None
+    is_over_classes = written_out == "cross_entropy" and len(output_shapes[0]) == 1
+    if is_over_classes or written_out == "squared_error":
         _check_all_train(setup, graph, graph.outputs)
-        classes = None if task == "regression" else output_shapes[0][0]
+        classes = output_shapes[0][0] if is_over_classes else None
         return lambda block, scale: WrittenOutLoss(replace(block, y=setup.target_view.plain(block.y)), scale, classes)
 
     def of_client(outputs: Sequence[Tensor], targets: Tensor) -> Tensor:

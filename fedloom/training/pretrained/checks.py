@@ -37,7 +37,7 @@ def check_stored_inputs(model: Model, shards: Shards) -> None:
     if preprocessing["type"] == "interactions":
         raise InputError("model.type: huggingface takes text or images, and interactions are neither.")
     if preprocessing["type"] == "text":
-        if shards.spec.task != "next_token":
+        if not shards.spec.kind.predicts_tokens:
             raise InputError(f"{model.name} needs each text with its own tokens and a mask. Use labelled_text.")
         own = repository.tokenizer()(_SAMPLE, add_special_tokens=False)["input_ids"]
         if tokenizer_of(preprocessing).encode(_SAMPLE).tolist() != own:

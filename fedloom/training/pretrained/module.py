@@ -181,7 +181,7 @@ class Pretrained(nn.Module):
 
 def head_for(spec: Spec) -> Head:
     if spec.vocabulary is not None:
-        return "CausalLM" if spec.task == "next_token" else "SequenceClassification"
+        return "CausalLM" if spec.kind.predicts_tokens else "SequenceClassification"
     shape = ImageLayout(spec.input_shape).shape
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise InputError(
