@@ -150,6 +150,8 @@ def _source_of_draws(function: object, caller: FrameType) -> str | None:
         return "the system's random generator"
     if function is os.putenv:
         return "the environment"
+    if function is time.sleep:  # It returns nothing, so no result can depend on it.
+        return None
     is_clock = owner is time or owner is datetime.datetime
     # Libraries use both for their logs.
     if (is_clock or function is open) and not _is_librarys(caller.f_code.co_filename):

@@ -183,6 +183,7 @@ def logged(layer, x):
         (lambda m, x: x * (random.SystemRandom().random() < 2), {}, "plain", "the system's random generator"),
         (counting_in_thread, {"local": threading.local()}, "plain", "state in 1.local.calls"),
         (lambda m, x: x * (time.time() > 0), {}, "plain", "the clock"),
+        (lambda m, x: time.sleep(0) or x, {}, "cohort", "each of"),
     ],
 )
 def test_only_code_that_is_shown_to_keep_no_state_takes_a_fast_trainer(function, attributes, name, reason):
