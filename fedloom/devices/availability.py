@@ -28,11 +28,14 @@ class Availability:
     """Tells which clients are available at a moment. Client k is device k mod the number of devices."""
 
     def __init__(self, windows: Windows, clients: int) -> None:
-        self._clients, self._devices, self._period_us = clients, windows.devices, windows.period_us
+        self._clients = clients
+        self._devices = windows.devices
+        self._period_us = windows.period_us
         self._device, self._start_us, self._end_us = _disjoint(windows, clients)
         self._openings = np.unique(self._start_us)
         self._changes = np.union1d(self._start_us, self._end_us)
-        self._span, self._available = -1, np.empty(0, int)
+        self._span = -1
+        self._available = np.empty(0, int)
 
     def at(self, time_us: int) -> Array:
         time_us = self._on_the_trace(time_us)
@@ -40,12 +43,14 @@ class Availability:
         if span != self._span:
             is_open = np.zeros(self._devices, bool)
             is_open[self._device[(self._start_us <= time_us) & (time_us < self._end_us)]] = True
-            self._span, self._available = span, np.flatnonzero(np.resize(is_open, self._clients))
+            self._span = span
+            self._available = np.flatnonzero(np.resize(is_open, self._clients))
         return self._available
 
     def next_opening_us(self, time_us: int) -> int | None:
         now = self._on_the_trace(time_us)
-        if len(later := self._openings[np.searchsorted(self._openings, now, side="right") :]):
+        later = self._openings[np.searchsorted(self._openings, now, side="right") :]
+        if len(later):
             return time_us - now + int(later[0])
         if self._period_us and len(self._openings):
             return time_us - now + self._period_us + int(self._openings[0])
@@ -64,15 +69,23 @@ class Availability:
 
 def _disjoint(windows: Windows, clients: int) -> tuple[Array, Array, Array]:
     """The windows of the devices in use, folded into one period, and joined where they touch."""
-    device, start, end = windows.device, windows.start_us, windows.end_us
-    if period := windows.period_us:
+    device = windows.device
+    start = windows.start_us
+    end = windows.end_us
+    period = windows.period_us
+    if period:
         device = np.concatenate([device, device])
-        start, end = np.concatenate([start, 0 * start]), np.concatenate([end, end - period]).clip(max=period)
+        start = np.concatenate([start, np.zeros_like(start)])
+        end = np.concatenate([end, end - period]).clip(max=period)
     used = (device < clients) & (start < end)
-    device, moments = np.tile(device[used], 2), np.concatenate([start[used], end[used]])
+    device = np.tile(device[used], 2)
+    moments = np.concatenate([start[used], end[used]])
     opens = np.repeat([1, -1], used.sum())
     order = np.lexsort((-opens, moments, device))
-    device, moments, opens = device[order], moments[order], opens[order]
+    device = device[order]
+    moments = moments[order]
+    opens = opens[order]
     depth = opens.cumsum()
-    first, last = (depth == 1) & (opens == 1), depth == 0
+    first = (depth == 1) & (opens == 1)
+    last = depth == 0
     return device[first], moments[first], moments[last]

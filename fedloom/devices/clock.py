@@ -20,7 +20,10 @@ class Clock:
     """The queue of tasks in flight, and the clients that are free. No call's cost grows with the population."""
 
     def __init__(self, state: RunState, fleet: Fleet, examples: Array, seed: int) -> None:
-        self.state, self.fleet, self.examples, self._seed = state, fleet, examples, seed
+        self.state = state
+        self.fleet = fleet
+        self.examples = examples
+        self._seed = seed
         self._arrivals = self._queue()
         self._idle_wakes = 0
         self.select: Callable[[int], list[int]] = self.draw
@@ -92,9 +95,11 @@ class Clock:
 
     def draw_by_size(self, count: int) -> list[int]:
         """Up to `count` of the free and available clients, one after another, each in proportion to its examples."""
-        count, random = min(count, self.free()), self.random()
+        count = min(count, self.free())
+        random = self.random()
         if count > 0 and self.fleet.available(self.now_us) is not None:
-            sizes = self.examples[free := self.free_clients()]
+            free = self.free_clients()
+            sizes = self.examples[free]
             return list(random.choice(free, count, replace=False, p=sizes / sizes.sum()).tolist())
         drawn: dict[int, None] = {}
         while len(drawn) < count:
@@ -143,7 +148,8 @@ class Clock:
             self.state.time_us = max(due_us, self.now_us)
             self._idle_wakes = 0
             return self.state.in_flight[client]
-        self._idle_wakes += not self._arrivals
+        if not self._arrivals:
+            self._idle_wakes += 1
         if alarm_us is None or self._idle_wakes > _MOST_IDLE_WAKES:
             raise RunError(
                 f"No client can reply: round {self.round.number} is waiting at {self.now_us / 1e6:g} simulated "

@@ -15,7 +15,9 @@ class Fleet:
     """Each client's device: how long its tasks take, whether they drop out or stop early, and when it is available."""
 
     def __init__(self, options: DeviceOptions, clients: int, seed: int) -> None:
-        self.options, self.clients, self.seed = options, clients, seed
+        self.options = options
+        self.clients = clients
+        self.seed = seed
         self._availability: Availability | None = None
         figures: dict[str, Array | float] = {
             "ms_per_example": options.ms_per_example,
@@ -23,7 +25,8 @@ class Fleet:
             "down_mbps": options.bandwidth.down_mbps or math.inf,
             "up_mbps": options.bandwidth.up_mbps or math.inf,
         }
-        match delays := options.delays:
+        delays = options.delays
+        match delays:
             case DelayGroups():
                 figures["delay_ms"] = _group_delays(delays.groups, clients)
             case LognormalDelays():
@@ -54,7 +57,8 @@ class Fleet:
     def partial_work(self, round: int, draw: int, clients: int, whole: int) -> list[int | None]:
         """For each of the clients sent work together: after how many of `whole` epochs or steps it stops, if early."""
         done: list[int | None] = [None] * clients
-        if partial := self.options.partial_work:
+        partial = self.options.partial_work
+        if partial:
             random = stream(self.seed, "partial work", round, repeat=draw)
             # Rounded at random, so that the share holds also where clients are sent one by one.
             count = math.floor(as_written(partial.fraction) * clients + random.random())

@@ -39,7 +39,8 @@ def read_trace(options: TraceDelays) -> Trace:
         _refuse(cells, values < 0, f"{name} is negative")
         _refuse(cells, (values == 0) & name.endswith("mbps"), f"{name} is 0. Leave the cell empty for no figure")
 
-    seen, which = cells.texts["device"], cells.numbers[:, 0].astype(int)
+    seen = cells.texts["device"]
+    which = cells.numbers[:, 0].astype(int)
     _refuse(cells, np.array([not name for name in seen])[which], "the device has no name")
     device = np.argsort(sorted(range(len(seen)), key=lambda index: natural_order(seen[index])))[which]
     figures = {name: _by_device(cells, name, columns[name], device) for name in _FIGURES if name in columns}
@@ -51,7 +52,8 @@ def _known_columns(header: list[str], file: str) -> list[str]:
     unknown = [name for key, name in keys.items() if key not in ("device", *_NUMBERS)]
     known = [name for name in _NUMBERS if name in keys]
     for name in unknown:
-        if (hint := suggestion(name, set(_NUMBERS) - set(known))).endswith("?"):
+        hint = suggestion(name, set(_NUMBERS) - set(known))
+        if hint.endswith("?"):
             raise InputError(f"{file}: a trace has no column '{name}'. {hint} If not, remove the column.")
     if not known:
         raise InputError(f"{file} says nothing of its devices. Give it some of the columns {', '.join(_NUMBERS)}.")
@@ -61,7 +63,8 @@ def _known_columns(header: list[str], file: str) -> list[str]:
 
 
 def _by_device(cells: ParsedRows, name: str, values: Array, device: Array) -> Array:
-    figure, given = np.full(device.max() + 1, np.nan), ~np.isnan(values)
+    figure = np.full(device.max() + 1, np.nan)
+    given = ~np.isnan(values)
     devices, first = np.unique(device[given], return_index=True)
     figure[devices] = values[given][first]
     differs = given & (values != figure[device])
@@ -71,7 +74,8 @@ def _by_device(cells: ParsedRows, name: str, values: Array, device: Array) -> Ar
 
 def _windows(cells: ParsedRows, columns: dict[str, Array], device: Array, repeat_s: float | None) -> Windows | None:
     blank = np.full(len(device), np.nan)
-    start_s, end_s = columns.get("start_s", blank), columns.get("end_s", blank)
+    start_s = columns.get("start_s", blank)
+    end_s = columns.get("end_s", blank)
     is_window = ~(np.isnan(start_s) & np.isnan(end_s))
     if not is_window.any():
         return None
@@ -82,7 +86,8 @@ def _windows(cells: ParsedRows, columns: dict[str, Array], device: Array, repeat
 
     # A row with neither end gives only figures, and a device with no window at all is always available.
     rows = is_window | ~np.isin(device, device[is_window])
-    start_us, end_us = _microseconds(start_s[rows], 0), _microseconds(end_s[rows], FOREVER_US)
+    start_us = _microseconds(start_s[rows], 0)
+    end_us = _microseconds(end_s[rows], FOREVER_US)
     period_us = round(repeat_s * 1e6) if repeat_s else None
     if period_us:
         end_us[end_us == FOREVER_US] = period_us

@@ -30,7 +30,9 @@ from fedloom.storage.store import Store
 
 log = logging.getLogger(__name__)
 
-_MANIFEST, _TREE, _ARRAYS = "manifest.json", "state.json", "state.safetensors"
+_MANIFEST = "manifest.json"
+_TREE = "state.json"
+_ARRAYS = "state.safetensors"
 
 
 class Checkpoints:
@@ -135,8 +137,9 @@ class _Damaged(Exception):
 def _write_arrays(arrays: dict[str, Array], checkpoint: Store) -> str:
     """Write the arrays, and return their hash. They go by way of a file: as bytes, they would be copied twice."""
     with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, _ARRAYS)
         with explain_full_disk(folder):
-            safetensors.numpy.save_file(arrays, file := Path(folder, _ARRAYS))
+            safetensors.numpy.save_file(arrays, file)
         checkpoint.put_file(_ARRAYS, file)
         return sha256_of(file)
 

@@ -95,7 +95,8 @@ def encode(value: Any) -> tuple[Any, dict[str, Array]]:
         if id(value) in seen:
             return {"same": seen[id(value)]}
         key = seen[id(value)] = str(len(seen))
-        if name := _STORED_NAMES.get(type(value)):
+        name = _STORED_NAMES.get(type(value))
+        if name:
             fields = {field: visit(getattr(value, attribute)) for field, attribute in _RECORDS[name][1].items()}
             return {"record": [key, name, fields]}
         if isinstance(value, torch.Tensor):

@@ -32,7 +32,8 @@ def build_strategy(options: Experiment, shards: Shards) -> tuple[Strategy, Clien
             raise InputError(
                 f"`{in_use[name]}` does not go with {type(strategy).__name__}: {reason}. Change one of them."
             )
-    if conflict := next(conflicts_in(options, strategy.traits), None):
+    conflict = next(conflicts_in(options, strategy.traits), None)
+    if conflict:
         raise InputError(f"{conflict}.")
     if SERVER_ROWS in strategy.traits and shards.server is None:
         raise InputError(

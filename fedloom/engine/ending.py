@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 
 _REJECTIONS_TO_SUSPECT = 100
 # At some 50 µs for the smallest step, these take minutes and about a day.
-_STEPS_TO_WARN_OF, _MOST_STEPS = 10**7, 10**9
-_INSTANT_ROUNDS, _ROUNDS_TO_WARN_OF = 10**4, 10**6
+_STEPS_TO_WARN_OF = 10**7
+_MOST_STEPS = 10**9
+_INSTANT_ROUNDS = 10**4
+_ROUNDS_TO_WARN_OF = 10**6
 _CLIENTS_TO_TIME = 1000
 _ALWAYS_SCORED = re.compile("(personal_|unseen_|peers_)?(test|validation)_(accuracy|rmse)")
 
@@ -33,11 +35,16 @@ class Ending(NamedTuple):
 def ending_of(state: RunState, stop: StopOptions, privacy_is_spent: bool) -> Ending | None:
     if state.divergence:
         return Ending("diverged", f"{state.divergence}. Try a lower learning rate")
-    if not state.round or not (reason := _limit_reached(state, stop, privacy_is_spent)):
+    if not state.round:
+        return None
+    reason = _limit_reached(state, stop, privacy_is_spent)
+    if not reason:
         return None
     if state.totals.uploads_rejected and not state.totals.uploads_applied:
         return Ending("diverged", "no upload was finite. Try a lower learning rate")
-    if state.last_row.get("round") == state.round and (column := _without_a_score(state.last_row)):
+    is_scored = state.last_row.get("round") == state.round
+    column = _without_a_score(state.last_row)
+    if is_scored and column:
         return Ending(
             "diverged", f"there is no {column}, since a model's outputs are not finite. Try a lower learning rate"
         )
@@ -51,7 +58,9 @@ def _without_a_score(row: Mapping[str, float]) -> str | None:
 
 def refuse_endless(options: Experiment, schedule: Schedule, clock: Clock, duration_us: Callable[[int], int]) -> None:
     """Refuse a round or a run that would in practice never end, and warn of one that comes near."""
-    train, stop, uploads = options.train, options.stop, schedule.usual_uploads(clock.clients)
+    train = options.train
+    stop = options.stop
+    uploads = schedule.usual_uploads(clock.clients)
     steps = uploads * train.count_steps(int(clock.examples.mean()))
     if steps > _STEPS_TO_WARN_OF:
         message = (
@@ -85,7 +94,8 @@ def check_rejections(state: RunState, outcome: str) -> None:
     One fast, broken client is not enough: those that were at work meanwhile must fail as well.
     """
     if outcome == "applied":
-        state.rejected_in_a_row, state.suspect_since_us = 0, None
+        state.rejected_in_a_row = 0
+        state.suspect_since_us = None
     elif outcome == "rejected":
         state.rejected_in_a_row += 1
         if state.rejected_in_a_row == _REJECTIONS_TO_SUSPECT:

@@ -86,7 +86,10 @@ class Evaluator:
 
     def _evaluate_each(self, models: Iterable[FlatModel]) -> Iterator[tuple[dict[str, float], Scores | None]]:
         alike = _runs_of_equal(models)
-        while window := [(self._start(model, 1), count) for model, count in itertools.islice(alike, _MODELS_AT_ONCE)]:
+        while True:
+            window = [(self._start(model, 1), count) for model, count in itertools.islice(alike, _MODELS_AT_ONCE)]
+            if not window:
+                return
             for pending, count in window:
                 yield from [self._finish(pending)] * count
 

@@ -65,9 +65,13 @@ class Exchange:
         clock = self._clock
         self._summed.clear()
         while not schedule.is_over(clock) and not self._state.divergence:
-            if drawn := schedule.clients_to_send(clock):
+            drawn = schedule.clients_to_send(clock)
+            if drawn:
                 self._send(drawn)
-            if not schedule.is_over(clock) and (task := clock.advance(schedule.alarm_us(clock))):
+            if schedule.is_over(clock):
+                return
+            task = clock.advance(schedule.alarm_us(clock))
+            if task:
                 self._receive(task)
 
     def close_round(self, is_skipped: bool) -> None:

@@ -176,7 +176,10 @@ class PersonalModels:
         send = store.executor.submit_direct if is_large(store.state.weights.nbytes) else store.executor.submit
         in_flight: collections.deque[tuple[list[int], Handle[list[T]]]] = collections.deque()
         waiting = iter(tasks)
-        while (some := list(itertools.islice(waiting, per_call))) or in_flight:
+        while True:
+            some = list(itertools.islice(waiting, per_call))
+            if not some and not in_flight:
+                return
             if some:
                 some.sort(key=lambda task: -sizes[task.client])  # As a trainer takes them.
                 handle = send(work, store.shared_context, tasks=some, **arguments)
@@ -189,7 +192,8 @@ class PersonalModels:
         """Every metric over all clients' rows, each of which its own client's model has scored."""
         metrics: dict[str, float] = {}
         for split, by_client in scored.items():
-            if present := [each for each in by_client if each]:
+            present = [each for each in by_client if each]
+            if present:
                 scores, targets = zip(*present, strict=True)
                 metrics |= self._scorer.metrics(split, Scores.joined(scores), np.concatenate(targets))
         return {f"{prefix}_{name}": value for name, value in metrics.items()}

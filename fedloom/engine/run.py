@@ -147,8 +147,12 @@ class Run:
         around: Callable[[Phase], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """The round loop. It returns when the run ends or `pause_before` says so; `around` wraps each phase."""
-        while (phase := self.next_phase) and not pause_before(phase):
-            with around(phase), error_context(f"round {self.state.round + (phase != 'evaluate')}"):
+        while True:
+            phase = self.next_phase
+            if phase is None or pause_before(phase):
+                return
+            round = self.state.round if phase == "evaluate" else self.state.round + 1
+            with around(phase), error_context(f"round {round}"):
                 getattr(self, phase)()
 
     @property
@@ -213,14 +217,17 @@ class Run:
         """Add a row to the history, if one is due."""
         if not self.evaluation_is_due:
             return
-        state, round = self.state, self.state.current_round
+        state = self.state
+        round = self.state.current_round
         evaluation = self._evaluator.evaluate()
         personal, state.personal_scores = self.personal.evaluate()
         row = self._running_metrics() | evaluation.metrics | personal
-        if taken := sorted(name for name in row.keys() & round.metrics if name.startswith("client_")):
+        taken = sorted(name for name in row.keys() & round.metrics if name.startswith("client_"))
+        if taken:
             raise InputError(f"Your client reports a metric that would replace the history's {taken[0]}. Rename it.")
         row |= round.metrics
-        state.last_row, state.client_accuracy = row, evaluation.client_accuracy
+        state.last_row = row
+        state.client_accuracy = evaluation.client_accuracy
         self.new_rows.history.append(row)
 
     @property
@@ -236,7 +243,8 @@ class Run:
     @property
     def progress(self) -> float:
         """How far the run has come, from 0 to 1, by the limit that is nearest."""
-        stop, state = self.options.stop, self.state
+        stop = self.options.stop
+        state = self.state
         spent = [
             (state.round, stop.round_limit),
             (state.time_us / 1e6, stop.sim_time_s),
@@ -263,7 +271,8 @@ class Run:
 
     def take_new_rows(self) -> NewRows:
         """The rows of the history and of the uploads table since the last call."""
-        rows, self.new_rows = self.new_rows, NewRows()
+        rows = self.new_rows
+        self.new_rows = NewRows()
         return rows
 
     def snapshot(self) -> RunState:

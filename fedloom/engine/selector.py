@@ -54,7 +54,8 @@ class Selector:
             self.clock.selecting_us = max(self.clock.selecting_us, answer_us)
 
     def _ask_for_losses(self, clients: list[int]) -> list[float]:
-        if new := [client for client in dict.fromkeys(clients) if client not in self._answers]:
+        new = [client for client in dict.fromkeys(clients) if client not in self._answers]
+        if new:
             tasks = [self.server._question_for(client, {}, repeat=0) for client in new]
             self._answers.update(zip(new, ask(self.model_store, _loss, tasks, "strategy.selection"), strict=True))
         return [float(self._answers[client].value) for client in clients]  # type: ignore[arg-type]

@@ -43,8 +43,9 @@ def open_model_store(
     options = settings.options
     shards = settings.shards
     check_stored_inputs(options.model, shards)
-    for note in shards.notes if is_ragged(shards.train.x) else ():
-        log.warning("%s", note)
+    if is_ragged(shards.train.x):
+        for note in shards.notes:
+            log.warning("%s", note)
     module, initializers = build_without_tables(options, shards)
     check_memory(settings, module, client is not None, executor)
     tables = [each.table for each in initializers]

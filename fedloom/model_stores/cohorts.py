@@ -36,7 +36,9 @@ def _groups(context: WorkerContext, by_size: list[ClientTask]) -> list[list[Clie
     """Split clients into groups. Small groups are filled round-robin, which balances their work. Large ones take
     clients of similar size, which limits padding.
     """
-    examples, attack, train = context.shards.train.sizes, context.pipeline.attack, context.options.train
+    examples = context.shards.train.sizes
+    attack = context.pipeline.attack
+    train = context.options.train
     colluding = [task for task in by_size if attack and attack.colludes(task.client)]
     others = [task for task in by_size if not (attack and attack.colludes(task.client))]
     count = -(-len(others) // (train.cohort_size or context.architecture.chosen_trainer[0].cohort_size))

@@ -49,7 +49,8 @@ class TableInitializer:
 
     def fill(self, rows: Array, start: int) -> None:
         """Overwrite `rows` with the table's own, from row `start` on. Each fixed block has its own random stream."""
-        height, stop = max(_NUMBERS_PER_BLOCK // self.table.width, 1), start + len(rows)
+        height = max(_NUMBERS_PER_BLOCK // self.table.width, 1)
+        stop = start + len(rows)
         with isolated(CPU):
             for top in range(start - start % height, stop, height):
                 block = torch.zeros(min(height, self.table.rows - top), self.table.width)
@@ -57,7 +58,8 @@ class TableInitializer:
                 for method, arguments, keywords, row in self.steps:
                     if row is None or top <= row < top + height:
                         getattr(block if row is None else block[row - top], method)(*arguments, **keywords)
-                first, last = max(start, top), min(stop, top + height)
+                first = max(start, top)
+                last = min(stop, top + height)
                 rows[first - start : last - start] = block[first - top : last - top].numpy()
 
 
@@ -66,7 +68,8 @@ def build_without_tables(options: RunOptions, shards: Shards) -> tuple[nn.Module
 
     If there are tables, a `model.init` file is left to the caller.
     """
-    model, declared = options.model, declared_tables(options)
+    model = options.model
+    declared = declared_tables(options)
     if not declared:
         return initial_module(model, shards.spec, options.seed), []
     is_default = model.init == "default"
@@ -116,7 +119,8 @@ class _Recorder(TorchDispatchMode):
         """Embeddings are counted in the order in which they are built. None holds back all."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.places: dict[nn.Module, int] = {}
-        self._held_back, self._count = held_back, itertools.count()
+        self._held_back = held_back
+        self._count = itertools.count()
         self._histories: dict[int, _History] = {}
         self._just_allocated: int | None = None
 
@@ -139,7 +143,8 @@ class _Recorder(TorchDispatchMode):
         if self._held_back is not None and place not in self._held_back:
             return None
         placeholder = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
-        self.places[module], self._histories[placeholder.data_ptr()] = place, _History(placeholder)
+        self.places[module] = place
+        self._histories[placeholder.data_ptr()] = _History(placeholder)
         return nn.Parameter(placeholder, parameter.requires_grad)
 
     def _allocate(self, shape: list[int], keywords: dict[str, Any]) -> Tensor:
@@ -167,10 +172,11 @@ class _Recorder(TorchDispatchMode):
         if not function.is_view:
             self._just_allocated = None
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        touched = [history for each in tensors if (history := self._history_of(each))]
+        touched = [history for history in map(self._history_of, tensors) if history]
         if not touched:
             return function(*args, **kwargs)
-        method, target = function.overloadpacket.__name__, args[0]
+        method = function.overloadpacket.__name__
+        target = args[0]
         if function.is_view:
             view = function(*args, **kwargs)
             touched[0].view(method, target, args[1:], view)

@@ -40,7 +40,8 @@ def check_memory(settings: RunSettings, module: nn.Module, has_client: bool, exe
         return
     capacity = executor.capacity()
     uses = _uses(settings, module, has_client, capacity)
-    likely, certain = _WITHOUT_A_MODEL + sum(use.likely for use in uses), sum(use.certain for use in uses)
+    likely = _WITHOUT_A_MODEL + sum(use.likely for use in uses)
+    certain = sum(use.certain for use in uses)
     free = min(capacity.memory, psutil.virtual_memory().available + size + _WITHOUT_A_MODEL)
     if likely <= free:
         return
@@ -60,9 +61,11 @@ def check_memory(settings: RunSettings, module: nn.Module, has_client: bool, exe
 
 
 def _uses(settings: RunSettings, module: nn.Module, has_client: bool, capacity: Capacity) -> list[_Use]:
-    options, uploads = settings.options, settings.plan.usual_uploads
+    options = settings.options
+    uploads = settings.plan.usual_uploads
     sizes = {name: each.nbytes for name, each in module.named_parameters() if each.requires_grad}
-    weights, frozen = sum(sizes.values()), sum(each.nbytes for each in module.parameters() if not each.requires_grad)
+    weights = sum(sizes.values())
+    frozen = sum(each.nbytes for each in module.parameters() if not each.requires_grad)
     optimizers = optimizers_by_parameter(options.server, list(sizes))
     moments = {name: sizes[name] * _count_moments(each) for name, each in optimizers.items()}
 

@@ -47,7 +47,8 @@ def find_tables(declared: list[EmbeddingTableOptions], module: nn.Module, shards
     embeddings = {name: part for name, part in module.named_modules() if name and type(part) is nn.Embedding}
     tables: dict[str, EmbeddingTable] = {}
     for each in declared:
-        if (embedding := embeddings.get(each.name)) is None:
+        embedding = embeddings.get(each.name)
+        if embedding is None:
             mend = suggestion(each.name, embeddings) if embeddings else "It has none: remove server.tables."
             raise InputError(f"server.tables: the model has no plain nn.Embedding called '{each.name}'. {mend}")
         if each.name in tables:
@@ -66,7 +67,8 @@ def _check_ids(table: EmbeddingTable, shards: Shards) -> None:
             "server.tables: this data's inputs are numbers, not ids. "
             "Use the interactions source, or give fedloom.Data a vocabulary."
         )
-    if table.columns and max(table.columns) >= (count := shards.spec.input_shape[-1]):
+    count = shards.spec.input_shape[-1]
+    if table.columns and max(table.columns) >= count:
         raise InputError(
             f"server.tables: {table.module} names column {max(table.columns)}, but the inputs have {count}. "
             "Count them from 0."

@@ -114,14 +114,16 @@ class MethodRunner:
                 self.setup.layout.fixed.restore()
                 self.setup.seed(task.random(f"torch after fit {pauses}" if pauses else "torch"))
                 with torch.enable_grad():
-                    if request := coroutine.switch(answer):
+                    request = coroutine.switch(answer)
+                    if request:
                         asked[task] = coroutine, *request
         return asked
 
     def _train(self, asked: dict[ClientTask, tuple[Any, ClientTask, bool]]) -> dict[ClientTask, tuple[Any, Any]]:
         trained: dict[ClientTask, Trained] = {}
         for is_personal in False, True:
-            if fits := [fit for _, fit, kind in asked.values() if kind == is_personal]:
+            fits = [fit for _, fit, kind in asked.values() if kind == is_personal]
+            if fits:
                 trained |= dict(zip(fits, self._trainer_for(is_personal).train(fits), strict=True))
         return {task: (coroutine, trained[fit]) for task, (coroutine, fit, _) in asked.items()}
 

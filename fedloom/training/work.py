@@ -78,15 +78,18 @@ def metering(current: Callable[[], WorkMeter | None]) -> Iterator[None]:
     """Tell the current meter of every module's call and every optimizer's step. The modules stay untouched."""
 
     def before(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if meter := current():
+        meter = current()
+        if meter:
             meter.enter()
 
     def after(module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
-        if meter := current():
+        meter = current()
+        if meter:
             meter.leave(module, inputs, outputs)
 
     def stepped(optimizer: object, *_: object) -> None:
-        if meter := current():
+        meter = current()
+        if meter:
             meter.add_step(optimizer)
 
     with (

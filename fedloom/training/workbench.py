@@ -324,11 +324,14 @@ class Workbench(ABC):
         task = replace(sent, weights=weights, buffers=buffers, state=self._ledger.kept, steps=steps)
         if personal:
             return replace(task, correction=None, proximal_mu=0.0, state={})
-        if task.proximal_mu and (drift := weights - sent.weights).any():
-            # FedProx pulls back to the weights that were sent, wherever this training starts.
-            pull = task.proximal_mu * drift
-            return replace(task, correction=pull if task.correction is None else task.correction + pull)
-        return task
+        if not task.proximal_mu:
+            return task
+        drift = weights - sent.weights
+        if not drift.any():
+            return task
+        # FedProx pulls back to the weights that were sent, wherever this training starts.
+        pull = task.proximal_mu * drift
+        return replace(task, correction=pull if task.correction is None else task.correction + pull)
 
     def _fit_by_trainer(self, task: ClientTask, personal: bool) -> Weights:
         trained = self._worker.fit(task, personal)
@@ -370,8 +373,10 @@ class Workbench(ABC):
 def _trainable_matching(patterns: Collection[str], module: nn.Module, layout: WeightLayout) -> set[str]:
     """The trainable parameters that the patterns of `fit(only=…)` match. A tied one goes by any of its names."""
     by_name = dict(module.named_parameters(remove_duplicate=False))
+    if isinstance(patterns, str):
+        patterns = [patterns]
     names = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         if pattern in by_name:
             names.add(pattern)
         else:

@@ -219,7 +219,8 @@ class Server(ServerBench):
             Each client's answer, as NumPy arrays.
         """
         asked = list(range(self.clients) if clients is None else dict.fromkeys(map(int, clients)))
-        if strangers := [client for client in asked if not 0 <= client < self.clients]:
+        strangers = [client for client in asked if not 0 <= client < self.clients]
+        if strangers:
             raise InputError(f"server.ask: there is no client {strangers[0]}. They are 0 to {self.clients - 1}.")
         round = self._state.current_round
         sent = self._snapshots("server.ask", arrays)

@@ -79,10 +79,12 @@ class DenseStore(ModelStore):
         return {name: each.clone() for name, each in self._tensors().items()}
 
     def export(self, file: Path) -> str:
-        tensors, storages = self._tensors(), set()
+        tensors = self._tensors()
+        storages: set[int] = set()
         for name, each in tensors.items():
+            storage = each.untyped_storage()
             # safetensors refuses tensors that share memory, as tied weights do.
-            if (storage := each.untyped_storage()).data_ptr() in storages or storage.nbytes() != each.nbytes:
+            if storage.data_ptr() in storages or storage.nbytes() != each.nbytes:
                 tensors[name] = each.clone()
             storages.add(storage.data_ptr())
         safetensors.torch.save_file(tensors, file)

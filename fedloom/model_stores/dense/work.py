@@ -81,7 +81,8 @@ def score_rows(
 ) -> Scores:
     """Score a model on some held-out rows. `weights` replace its own, if they were sent to the worker separately."""
     model = FlatModel(model.weights if weights is None else weights, model.buffers)
-    setup, held_out = context.setup, context.held_out[split]
+    setup = context.setup
+    held_out = context.held_out[split]
     with context.scoring(split, rows):
         setup.layout.write(setup.module, *context.architecture.with_local_tensors(model)[:2])
         scores = score(setup, held_out.x[rows], held_out.y[rows], keep_outputs)

@@ -21,10 +21,13 @@ def write_weights(
     """Write the dense tensors, then each table from its pieces. Returns the hash of them all."""
     packed = safetensors.torch.save(dict(dense))
     (length,) = struct.unpack_from("<Q", packed)
-    header, body = json.loads(packed[8 : 8 + length]), memoryview(packed)[8 + length :]
-    by_name, end = {table.parameter: table for table in tables}, len(body)
+    header = json.loads(packed[8 : 8 + length])
+    body = memoryview(packed)[8 + length :]
+    by_name = {table.parameter: table for table in tables}
+    end = len(body)
     for name, table in sorted(by_name.items()):
-        start, end = end, end + 4 * table.rows * table.width
+        start = end
+        end += 4 * table.rows * table.width
         header[name] = {"dtype": "F32", "shape": [table.rows, table.width], "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

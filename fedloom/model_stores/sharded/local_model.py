@@ -25,8 +25,10 @@ class Lookup(nn.Module):
 
     def __init__(self, table: EmbeddingTable, padding_idx: int | None) -> None:
         super().__init__()
-        self.table, self.padding_idx = table, padding_idx
-        self.num_embeddings, self.embedding_dim = table.rows, table.width
+        self.table = table
+        self.padding_idx = padding_idx
+        self.num_embeddings = table.rows
+        self.embedding_dim = table.width
         self.rows = nn.Parameter(torch.zeros(1, table.width))
         self.known: tuple[Tensor, Tensor] | None = None
         """The batch's ids in order, and the place of each."""

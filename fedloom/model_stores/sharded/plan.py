@@ -42,17 +42,18 @@ def plan_shards(
     shards: int,
 ) -> list[ShardedParameter]:
     """Decide which shard holds what. A table is cut into even ranges, and dense tensor k goes to shard k mod S."""
-    by_name, keys, plan = (
-        {initializer.table.parameter: initializer for initializer in initializers},
-        itertools.count(),
-        [],
-    )
+    by_name = {initializer.table.parameter: initializer for initializer in initializers}
+    keys = itertools.count()
+    plan = []
     for slot in layout.weights:
-        if initializer := by_name.get(slot.name):
+        initializer = by_name.get(slot.name)
+        if initializer:
             each, more = divmod(initializer.table.rows, shards)
-            width, cuts = initializer.table.width, [shard * each + min(shard, more) for shard in range(shards + 1)]
+            width = initializer.table.width
+            cuts = [shard * each + min(shard, more) for shard in range(shards + 1)]
         else:
             home = next(keys) % shards
-            width, cuts = slot.span.stop - slot.span.start, [int(shard > home) for shard in range(shards + 1)]
+            width = slot.span.stop - slot.span.start
+            cuts = [int(shard > home) for shard in range(shards + 1)]
         plan.append(ShardedParameter(slot.name, width, tuple(cuts), optimizers[slot.name], initializer))
     return plan

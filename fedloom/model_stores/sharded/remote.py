@@ -21,7 +21,9 @@ class RemoteShards:
 
     def __init__(self, plan: Sequence[ShardedParameter], executor: Executor, fill: Callable[[], None]) -> None:
         """`fill` is called once the shards exist, to give them the first weights."""
-        self.plan, self._executor, self._fill = plan, executor, fill
+        self.plan = plan
+        self._executor = executor
+        self._fill = fill
         self._hosts: list[Host[ModelShard]] = []
 
     @property
@@ -43,7 +45,8 @@ class RemoteShards:
         answers = []
         for shard, host in enumerate(self.hosts):
             held = {each.name: ids[each.name][each.is_on(shard, ids[each.name])] for each in self.plan}
-            if wanted := {name: rows for name, rows in held.items() if len(rows)}:
+            wanted = {name: rows for name, rows in held.items() if len(rows)}
+            if wanted:
                 answers.append(host.call(ModelShard.lookup, ids=wanted))
         return answers
 

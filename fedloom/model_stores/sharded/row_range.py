@@ -16,7 +16,8 @@ class RowRange:
     """One shard's rows of one parameter. Its methods count rows from the range's start, and take them in order."""
 
     def __init__(self, parameter: ShardedParameter, rows: range) -> None:
-        self.parameter, self.start = parameter, rows.start
+        self.parameter = parameter
+        self.start = rows.start
         self.weights = np.zeros((len(rows), parameter.width), np.float32)
         if parameter.initializer:
             parameter.initializer.fill(self.weights, rows.start)
@@ -25,11 +26,13 @@ class RowRange:
         self._is_live = np.zeros(len(rows), bool)
         # Moments are packed in the order in which rows first get them. Place 0 holds the zeros of all the others.
         self._moments: Moments = {}
-        self._places, self._placed = np.zeros(len(rows), np.min_scalar_type(len(rows))), 0
+        self._places = np.zeros(len(rows), np.min_scalar_type(len(rows)))
+        self._placed = 0
 
     def live_rows(self) -> Iterator[Array]:
         """The rows that were ever written, in pieces. Any other has zero moments, so no optimizer would move it."""
-        rows, height = np.flatnonzero(self._is_live), max(NUMBERS_AT_ONCE // self.parameter.width, 1)
+        rows = np.flatnonzero(self._is_live)
+        height = max(NUMBERS_AT_ONCE // self.parameter.width, 1)
         return (rows[top : top + height] for top in range(0, len(rows), height))
 
     def moments_of(self, rows: Array) -> Moments:
@@ -37,14 +40,16 @@ class RowRange:
 
     def write(self, rows: Array, weights: Array, moments: Moments) -> None:
         self.zeros += self._zeros_in(weights) - self._zeros_in(self.weights[rows])
-        self.weights[rows], self._is_live[rows] = weights, True
+        self.weights[rows] = weights
+        self._is_live[rows] = True
         if not moments:
             return
         new = rows[self._places[rows] == 0]
         self._places[new] = self._placed + 1 + np.arange(len(new))
         self._placed += len(new)
         for name, values in moments.items():
-            if len(old := self._moments.get(name, values[:0])) <= self._placed:
+            old = self._moments.get(name, values[:0])
+            if len(old) <= self._placed:
                 capacity = 1 + min(2 * self._placed, len(self.weights))
                 self._moments[name] = np.zeros((capacity, self.parameter.width), np.float32)
                 self._moments[name][: len(old)] = old
@@ -54,7 +59,8 @@ class RowRange:
         """Take one optimizer step, given the change of the rows `sent`. Returns whether the weights stayed finite."""
         if self.parameter.optimizer.is_lazy:
             return self._step(sent, change, step)
-        self._is_live[sent], is_finite = True, True
+        self._is_live[sent] = True
+        is_finite = True
         for rows in self.live_rows():
             among = slice(*np.searchsorted(sent, [rows[0], rows[-1] + 1]))
             padded = np.zeros((len(rows), self.parameter.width), np.float32)

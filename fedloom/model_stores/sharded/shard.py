@@ -58,7 +58,8 @@ class ModelShard:
 
     def __init__(self, index: int, plan: Sequence[ShardedParameter]) -> None:
         """A shard holds nothing until `initialize`, and so is cheap to send to its worker."""
-        self._index, self._plan = index, plan
+        self._index = index
+        self._plan = plan
         self._held: dict[str, RowRange] = {}
         self._round = 0
         self._pushed: set[int] = set()
@@ -67,7 +68,11 @@ class ModelShard:
 
     def initialize(self) -> None:
         """Allocate the shard's rows. Tables start from their initializers, and dense tensors at zero."""
-        self._held = {each.name: RowRange(each, rows) for each in self._plan if (rows := each.range_of(self._index))}
+        self._held = {}
+        for parameter in self._plan:
+            rows = parameter.range_of(self._index)
+            if rows:
+                self._held[parameter.name] = RowRange(parameter, rows)
 
     def assign(self, name: str, start: int, rows: Array) -> None:
         held = self._held[name]
@@ -95,7 +100,8 @@ class ModelShard:
         if not self._open(round):
             return self._committed or Committed(True, 0, self._zeros())
         clients, weights = (np.array(column) for column in zip(*sorted(accepted.items()), strict=True))
-        is_finite, received = True, 0
+        is_finite = True
+        received = 0
         for name, held in self._held.items():
             nothing = RowDeltas(clients[:0], clients[:0], held.weights[:0])
             sent = RowDeltas.joined([nothing, *(push[name] for push in self._pending if name in push)])
@@ -108,14 +114,16 @@ class ModelShard:
                 np.add.at(total, places, scaled)
                 is_finite &= held.step(ids - held.start, total / divisor, step)
             received += len(sent.ids) if held.parameter.initializer else 0
-        self._pending, self._committed = [], Committed(is_finite, received, self._zeros())
+        self._pending = []
+        self._committed = Committed(is_finite, received, self._zeros())
         return self._committed
 
     def save(self, folder: Store) -> dict[str, str]:
         """Write the rows that no longer follow from their initializer, and return each file's hash."""
         hashes: dict[str, str] = {}
         for number, arrays in enumerate(self._files()):
-            name, content = f"shard-{self._index}-{number}.safetensors", safetensors.numpy.save(arrays)
+            name = f"shard-{self._index}-{number}.safetensors"
+            content = safetensors.numpy.save(arrays)
             folder.write(name, content)
             hashes[name] = hashlib.sha256(content).hexdigest()
         return hashes
@@ -131,24 +139,28 @@ class ModelShard:
                 name, _, kind = key.rpartition("/")
                 by_parameter.setdefault(name, {})[kind] = array
             for name, arrays in by_parameter.items():
-                held, ids, weights = self._held.get(name), arrays.pop("ids"), arrays.pop("weights")
-                span = held and held.parameter.range_of(self._index)
-                if not (
-                    held
-                    and span
-                    and weights.shape[1] == held.parameter.width
-                    and span.start <= ids[0] <= ids[-1] < span.stop
-                ):
+                held = self._held.get(name)
+                ids = arrays.pop("ids")
+                weights = arrays.pop("weights")
+                if held is None or not self._fits(held.parameter, ids, weights):
                     raise InputError(
                         f"The model's {name} has another shape than in the run's checkpoint. "
                         "Undo the change to its code, or start a new run."
                     )
                 held.write(ids - held.start, weights, arrays)
 
+    def _fits(self, parameter: ShardedParameter, ids: Array, weights: Array) -> bool:
+        """Whether saved rows have the parameter's width, and lie in this shard's range of it."""
+        span = parameter.range_of(self._index)
+        return bool(weights.shape[1] == parameter.width and span.start <= ids[0] <= ids[-1] < span.stop)
+
     def _open(self, round: int) -> bool:
         """Whether the round still takes pushes. A later round drops those of one that was skipped."""
         if round > self._round:
-            self._round, self._pushed, self._pending, self._committed = round, set(), [], None
+            self._round = round
+            self._pushed = set()
+            self._pending = []
+            self._committed = None
         return round == self._round and self._committed is None
 
     def _zeros(self) -> int:

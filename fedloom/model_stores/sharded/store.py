@@ -82,9 +82,10 @@ class ShardedStore(ModelStore):
         return down, up
 
     def step(self, change: RemoteAggregate) -> None:
-        round, kept = self.state.current_round.number, self.state.optimizer
-        step = kept["steps"] = kept.get("steps", 0) + 1
-        commit = {"round": round, "accepted": change.weights, "divisor": change.divisor, "step": step}
+        round = self.state.current_round.number
+        kept = self.state.optimizer
+        kept["steps"] = kept.get("steps", 0) + 1
+        commit = {"round": round, "accepted": change.weights, "divisor": change.divisor, "step": kept["steps"]}
         commits = self._shards.each(ModelShard.commit, **commit)
         kept["shard_rows"] = kept.get("shard_rows", 0) + np.array([each.rows_received for each in commits])
         kept["zeros"] = sum(each.zeros for each in commits)
@@ -99,7 +100,8 @@ class ShardedStore(ModelStore):
         return [self.training.submit(score_on_rows, x[rows], rows=rows, **arguments) for rows in parts]
 
     def metrics(self) -> dict[str, float]:
-        totals, kept = self.state.totals, self.state.optimizer
+        totals = self.state.totals
+        kept = self.state.optimizer
         uploads = totals.uploads_applied + totals.uploads_rejected + totals.uploads_discarded
         downloads = uploads + totals.uploads_dropped + len(self.state.in_flight)
         dense_bytes = (downloads + uploads) * self.context.architecture.dense_bytes
@@ -107,7 +109,8 @@ class ShardedStore(ModelStore):
         if self.tables:
             loads = kept.get("shard_rows", np.ones(1))
             metrics["shard_balance"] = float(loads.mean() / loads.max())
-        if under_ftrl := sum(each.width * each.cuts[-1] for each in self.plan if isinstance(each.optimizer, Ftrl)):
+        under_ftrl = sum(each.width * each.cuts[-1] for each in self.plan if isinstance(each.optimizer, Ftrl))
+        if under_ftrl:
             metrics["ftrl_zero_share"] = kept.get("zeros", math.nan) / under_ftrl
         return metrics
 
@@ -134,18 +137,22 @@ class ShardedStore(ModelStore):
         for each, slot in zip(self.plan, self.context.setup.layout.weights, strict=True):
             if not each.initializer:
                 self._shards.assign(each, weights[slot.span].reshape(1, -1).__getitem__)
-        if location := self.context.options.model.init_file:
+        location = self.context.options.model.init_file
+        if location:
             with local_weights_file(location) as path:
                 for each in filter(lambda each: each.initializer, self.plan):
                     self._shards.assign(each, functools.partial(read_rows, path, each.name))
 
     def _dense_tensors(self) -> dict[str, torch.Tensor]:
         """The state_dict without the tables."""
-        setup, model = self.context.setup, self.context.architecture.model
-        ids = {each.name: ONLY_ROW[: each.initializer is None] for each in self.plan}
+        setup = self.context.setup
+        model = self.context.architecture.model
+        no_rows = ONLY_ROW[:0]
+        ids = {each.name: no_rows if each.initializer else ONLY_ROW for each in self.plan}
         fetched = {name: row for answer in self._shards.lookup(ids) for name, row in answer.result().items()}
         weights = [fetched.get(each.name, np.zeros((1, each.width), np.float32))[0] for each in self.plan]
         with isolated(setup.device):
             setup.layout.write(model, np.concatenate(weights), self.state.buffers)
-            tensors, names = model.model.state_dict(), self.context.architecture.state_dict_names
+            tensors = model.model.state_dict()
+            names = self.context.architecture.state_dict_names
             return {name: tensors[name].cpu().contiguous().clone() for name in names if name in tensors}

@@ -33,7 +33,8 @@ Ids = Mapping[str, Array]
 """For each parameter, the numbers of some rows, in order."""
 
 # Clients whose tables have the same capacity can train together, so there are few sizes of it.
-_LEAST_CAPACITY, _CAPACITY_GROWTH = 16, 4
+_LEAST_CAPACITY = 16
+_CAPACITY_GROWTH = 4
 
 
 class ShardedArchitecture(Architecture):
@@ -43,14 +44,17 @@ class ShardedArchitecture(Architecture):
         self, settings: RunSettings, module: nn.Module, roles: TensorRoles, initializers: Sequence[TableInitializer]
     ) -> None:
         """It takes over `module`, whose tables are placeholders."""
-        server, layout = settings.options.server, WeightLayout.of(module, roles.frozen_buffers)
+        server = settings.options.server
+        layout = WeightLayout.of(module, roles.frozen_buffers)
         assert server.shards
         optimizers = optimizers_by_parameter(server, [slot.name for slot in layout.weights])
         self.plan = plan_shards(layout, optimizers, initializers, server.shards)
         self.tables = [each.table for each in initializers]
-        self.state_dict_names, self.dense_bytes = list(module.state_dict()), 4 * layout.size + layout.buffer_bytes
+        self.state_dict_names = list(module.state_dict())
+        self.dense_bytes = 4 * layout.size + layout.buffer_bytes
         model = LocalModel(module, self.tables)
-        if location := settings.options.model.init_file:
+        location = settings.options.model.init_file
+        if location:
             fit_weights(module, model.lookup_weights() | read_dense(location, self.tables), location)
         super().__init__(
             settings, model, TensorRoles(frozenset(f"model.{name}" for name in roles.frozen_buffers)), None
@@ -70,7 +74,8 @@ class ShardedArchitecture(Architecture):
 
     def initial_model(self, is_new: bool) -> FlatModel:
         """Check that the model fits the data, and return its first buffers. The shards hold the weights."""
-        setup, x = self.setup, self._settings.shards.train.x[:4]
+        setup = self.setup
+        x = self._settings.shards.train.x[:4]
         model = self.model.with_capacity(x.size)
         with model.looking_up(setup.tensor(model.with_places(x, [table.rows_used(x) for table in self.tables]))):
             frozen = frozenset(name.removeprefix("model.") for name in setup.layout.frozen_buffers)
@@ -84,7 +89,8 @@ class ShardedArchitecture(Architecture):
 
     def setup_with(self, capacity: int) -> TrainingSetup:
         """The setup for tables of this many rows, and inputs as `LocalModel.with_places` makes them."""
-        model, spec = self.model.with_capacity(capacity), self.setup.spec
+        model = self.model.with_capacity(capacity)
+        spec = self.setup.spec
         rows = min((len(lookup.rows) for lookup in model.lookups), default=spec.vocabulary)
         spec = dataclasses.replace(spec, input_shape=(1 + len(model.lookups), *spec.input_shape), vocabulary=rows)
         return dataclasses.replace(
@@ -124,7 +130,8 @@ class RowResults:
 
 def train_on_rows(context: ShardedContext, *lookups: Ids, ids: Ids, cohorts: Sequence[Cohort]) -> RowResults:
     """Train some cohorts. `lookups` are the shards' answers for `ids`, the rows that these clients use."""
-    fetched, results = _FetchedRows(context, ids, lookups), {}
+    fetched = _FetchedRows(context, ids, lookups)
+    results: dict[int, ClientResult] = {}
     sent: dict[str, list[RowDeltas]] = defaultdict(list)
     with context.training([task for cohort in cohorts for task in cohort.tasks]):
         for cohort in cohorts:
@@ -132,9 +139,11 @@ def train_on_rows(context: ShardedContext, *lookups: Ids, ids: Ids, cohorts: Seq
                 result.usable = bool(np.isfinite(result.delta).all()) and stayed_finite(result.buffers, task.buffers)
                 result.delta = EMPTY
                 results[task.client] = result
-                for name, each in deltas.items() if result.usable else ():
-                    sent[name].append(each)
-    round, clients = cohorts[0].tasks[0].sent_round, [client for client, each in results.items() if each.usable]
+                if result.usable:
+                    for name, each in deltas.items():
+                        sent[name].append(each)
+    round = cohorts[0].tasks[0].sent_round
+    clients = [client for client, each in results.items() if each.usable]
     joined = [(each, RowDeltas.joined(sent[each.name])) for each in context.architecture.plan if clients]
     pushes = [
         Push(round, clients, {each.name: deltas.take(each.is_on(shard, deltas.ids)) for each, deltas in joined})
@@ -146,7 +155,8 @@ def train_on_rows(context: ShardedContext, *lookups: Ids, ids: Ids, cohorts: Seq
 def score_on_rows(
     context: ShardedContext, *lookups: Ids, ids: Ids, buffers: Array, split: str, rows: slice, keep_outputs: bool
 ) -> Scores:
-    fetched, held_out = _FetchedRows(context, ids, lookups), getattr(context.shards, split)
+    fetched = _FetchedRows(context, ids, lookups)
+    held_out = getattr(context.shards, split)
     with context.scoring(split, rows):
         setup = context.architecture.setup_with(max(map(len, ids.values())))
         setup.layout.fixed.seed(stream(context.options.seed, f"{split} scores", repeat=rows.start))
@@ -158,7 +168,9 @@ class _FetchedRows:
     """The rows that the shards sent for one call, from which each client's local model is cut."""
 
     def __init__(self, context: ShardedContext, ids: Ids, lookups: Sequence[Ids]) -> None:
-        self._plan, self._model, self._ids = context.architecture.plan, context.architecture.model, ids
+        self._plan = context.architecture.plan
+        self._model = context.architecture.model
+        self._ids = ids
         # Shards hold ascending ranges, so their answers join in the order of the ids.
         self._rows = {name: np.concatenate([each[name] for each in lookups if name in each]) for name in ids}
 
@@ -180,7 +192,8 @@ def _train(
 ) -> Iterator[tuple[ClientTask, ClientResult, dict[str, RowDeltas]]]:
     by_capacity = defaultdict(list)
     for task in map(context.loaded, cohort.tasks):
-        ids, capacity = context.architecture.rows_used(task.x), _LEAST_CAPACITY
+        ids = context.architecture.rows_used(task.x)
+        capacity = _LEAST_CAPACITY
         while capacity < max(map(len, ids.values())):
             capacity *= _CAPACITY_GROWTH
         by_capacity[capacity].append((task, ids))
