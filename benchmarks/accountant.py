@@ -26,9 +26,7 @@ if __name__ == "__main__":
         for steps in (each for each in STEPS if rate**2 * each * math.expm1(multiplier**-2) <= 400):
             composed = one_step.self_compose(steps)
             for delta in DELTAS:
-                ours, theirs = (
-                    epsilon([Exposure(rate, steps)], multiplier, delta),
-                    composed.get_epsilon_for_delta(delta),
-                )
+                ours = epsilon([Exposure(rate, steps)], multiplier, delta)
+                theirs = composed.get_epsilon_for_delta(delta)
                 ratios.append(ours / theirs if theirs else math.inf if ours else 1.0)
     print(json.dumps({"cases": len(ratios), "largest_ratio": max(ratios)}))

@@ -16,7 +16,8 @@ def measure_each(description: str | None, *measurements: Callable[[Path], dict[s
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help="default: all")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(by_name):
+    unknown = set(arguments.names) - set(by_name)
+    if unknown:
         parser.error(f"there is no {unknown.pop()}. Choose from: {', '.join(by_name)}")
     with tempfile.TemporaryDirectory() as home:
         os.environ["FEDLOOM_HOME"] = home

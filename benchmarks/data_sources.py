@@ -63,7 +63,9 @@ def baseline(shards: Shards) -> float:
 
 def learning(data: Path, names: list[str]) -> None:
     for name in names or FILES:
-        started, scores, baselines = time.process_time(), [], []
+        started = time.process_time()
+        scores = []
+        baselines = []
         for seed in range(SEEDS.get(name, 1)):
             options = example(name, data, {"seed": seed})
             shards = prepare(options.data, seed, Store.at())
@@ -132,7 +134,8 @@ def write_cifar(folder: Path, scale: int, rng: np.random.Generator) -> dict[str,
 
 
 def write_huggingface(folder: Path, scale: int, rng: np.random.Generator) -> dict[str, Any]:
-    datasets, (x, y) = import_datasets(), random_images(3000, rng)
+    datasets = import_datasets()
+    (x, y) = random_images(3000, rng)
     datasets.disable_progress_bars()
     rows = datasets.Dataset.from_dict({"image": [Image.fromarray(each) for each in x], "label": y})
     datasets.concatenate_datasets([rows] * scale).save_to_disk(folder)
@@ -193,9 +196,11 @@ def measure(source: dict[str, Any], store: str) -> tuple[float, float, float]:
     reader_of(data.source)
     import_datasets()
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    before, started = memory_mb("VmRSS"), time.process_time()
+    before = memory_mb("VmRSS")
+    started = time.process_time()
     shards = prepare(data, 0, Store.at(store))
-    seconds, peak = time.process_time() - started, memory_mb("VmHWM") - before
+    seconds = time.process_time() - started
+    peak = memory_mb("VmHWM") - before
     return seconds, peak, sum(split.x.nbytes + split.y.nbytes for split in (shards.train, shards.test)) / 2**20
 
 

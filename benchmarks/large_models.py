@@ -23,13 +23,17 @@ from torch import Tensor, nn
 
 import fedloom
 
-FEATURES, CLASSES, CLIENTS, ROWS = 16, 10, 20, 8
+FEATURES = 16
+CLASSES = 10
+CLIENTS = 20
+ROWS = 8
 HERE = Path(__file__).absolute()
 _RESOLUTION = 30e6
 _MAPPING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+)")
 
 HALF = {"fraction_of_clients_per_round": 0.5}
-FEDAVG, SCAFFOLD = {"type": "FedAvg", **HALF}, {"type": "SCAFFOLD", **HALF}
+FEDAVG = {"type": "FedAvg", **HALF}
+SCAFFOLD = {"type": "SCAFFOLD", **HALF}
 FEDBUFF = {"type": "FedBuff", "concurrency": 10, "buffer_size": 5}
 CASES = {
     "tiny": (FEDAVG, {"width": 100}),
@@ -111,7 +115,8 @@ def _samples(driver: subprocess.Popen[bytes], temporary: str) -> Iterator[tuple[
 
 def _sample(pids: list[int], temporary: str) -> tuple[int, int]:
     """The bytes of their PSS, which counts a shared page once, and of the temporary files that they have mapped."""
-    pss, files = 0, {}
+    pss = 0
+    files = {}
     for pid in pids:
         with contextlib.suppress(OSError):
             rollup, maps = (Path(f"/proc/{pid}/{name}").read_text() for name in ("smaps_rollup", "maps"))
@@ -127,7 +132,8 @@ def main() -> None:
     parser.add_argument("--code", type=Path, default=HERE.parent.parent, help="the checkout of fedloom to run")
     parser.add_argument("--set", action="append", default=[], metavar="OPTION=VALUE")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    unknown = set(arguments.cases) - set(CASES)
+    if unknown:
         parser.error(f"there is no case {unknown.pop()}. Choose from: {', '.join(CASES)}")
     with tempfile.TemporaryDirectory() as home:
         for case in arguments.cases or CASES:

@@ -57,7 +57,9 @@ def memory(data: Path, limit_mb: int = 128, rounds: int = 250) -> dict[str, Any]
     with mock.patch.dict(os.environ, FEDLOOM_CLIENT_STATE_MB=str(limit_mb)):
         crowd = {"data.partition.clients": 1000, "strategy.fraction_of_clients_per_round": 0.01}
         run = start(data, TIMED["Ditto"] | crowd, rounds)
-    process, resident, held = psutil.Process(), [], []
+    process = psutil.Process()
+    resident = []
+    held = []
     for _ in range(rounds):
         cpu_seconds_of_a_round(run)
         # Less the shards, which are mapped from their files.

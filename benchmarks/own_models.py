@@ -14,7 +14,8 @@ class Perceptron(nn.Module):
         super().__init__()
         self.hidden = nn.ModuleList(nn.Linear(*widths) for widths in pairwise([784, *hidden]))
         self.output = nn.Linear(hidden[-1], 10)
-        self.activation, self.dropout = activation, dropout
+        self.activation = activation
+        self.dropout = dropout
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.view(x.size(0), -1)
@@ -28,9 +29,11 @@ class Perceptron(nn.Module):
 class LeNet(nn.Module):
     def __init__(self, channels: int = 1, side: int = 28, widths: tuple[int, int] = (6, 16)) -> None:
         super().__init__()
-        self.conv1, self.conv2 = nn.Conv2d(channels, widths[0], 5), nn.Conv2d(*widths, 5)
+        self.conv1 = nn.Conv2d(channels, widths[0], 5)
+        self.conv2 = nn.Conv2d(*widths, 5)
         self.fc1 = nn.Linear(widths[1] * (side // 4 - 3) ** 2, 120)
-        self.fc2, self.fc3 = nn.Linear(120, 84), nn.Linear(84, 10)
+        self.fc2 = nn.Linear(120, 84)
+        self.fc3 = nn.Linear(84, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.max_pool2d(functional.relu(self.conv1(x)), 2)
@@ -43,8 +46,10 @@ class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
-        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
         projection = [nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)]
         self.shortcut = nn.Sequential(*(projection if stride > 1 else []))
 
@@ -57,8 +62,10 @@ class Block(nn.Module):
 class ResNet8(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.conv, self.bn = nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
-        self.blocks, self.output = nn.Sequential(Block(16, 16), Block(16, 32), Block(32, 64)), nn.Linear(64, 10)
+        self.conv = nn.Conv2d(3, 16, 3, padding=1, bias=False)
+        self.bn = nn.BatchNorm2d(16)
+        self.blocks = nn.Sequential(Block(16, 16), Block(16, 32), Block(32, 64))
+        self.output = nn.Linear(64, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.blocks(functional.relu(self.bn(self.conv(x))))
@@ -68,12 +75,32 @@ class ResNet8(nn.Module):
 class Lstm(nn.Module):
     def __init__(self, vocabulary: int = 80) -> None:
         super().__init__()
-        self.embedding, self.lstm = nn.Embedding(vocabulary, 8), nn.LSTM(8, 128, batch_first=True)
+        self.embedding = nn.Embedding(vocabulary, 8)
+        self.lstm = nn.LSTM(8, 128, batch_first=True)
         self.output = nn.Linear(128, 10)
 
     def forward(self, ids: Tensor) -> Tensor:
         states, _ = self.lstm(self.embedding(ids))
         return self.output(states[:, -1])
+
+
+class Attention(nn.Module):
+    """One layer of self-attention, written by hand. The cohort trainer has no kernel for it, so it takes vmap."""
+
+    def __init__(self, vocabulary: int = 80, width: int = 32, heads: int = 4) -> None:
+        super().__init__()
+        self.heads = heads
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.projections = nn.Linear(width, 3 * width)
+        self.norm = nn.LayerNorm(width)
+        self.output = nn.Linear(width, 10)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.embedding(ids)
+        queries, keys, values = self.projections(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        weights = (queries @ keys.mT / queries.shape[-1] ** 0.5).softmax(-1)
+        attended = (weights @ values).transpose(1, 2).flatten(2)
+        return self.output(self.norm(x + attended).mean(1))
 
 
 class Lora(nn.Module):

@@ -46,11 +46,9 @@ def hand_written(options, shards):
     base = transformers.AutoModelForSequenceClassification.from_pretrained(options.model.name, num_labels=5)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16)).train()
     trained = [each for each in model.parameters() if each.requires_grad]
-    ids, labels, offsets = (
-        tokenizer(list(shards.train.x))["input_ids"],
-        torch.tensor(shards.train.y),
-        shards.train.offsets,
-    )
+    ids = tokenizer(list(shards.train.x))["input_ids"]
+    labels = torch.tensor(shards.train.y)
+    offsets = shards.train.offsets
 
     def run_round():
         start = torch.nn.utils.parameters_to_vector(trained).detach()

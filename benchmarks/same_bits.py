@@ -38,6 +38,13 @@ STRATEGIES = {
     "LiFedAvg-I": HALF | {"type": "LiFedAvg", "scheme": "I"},
     "LiFedAvg-II": HALF | {"type": "LiFedAvg", "scheme": "II"},
     "SCAFFOLD": HALF | {"type": "SCAFFOLD", "min_participants": 8},
+    "FedNova": HALF | {"type": "FedNova"},
+    "FedDyn": HALF | {"type": "FedDyn"},
+    "FedExP": HALF | {"type": "FedExP"},
+    "qFedAvg": HALF | {"type": "qFedAvg"},
+    "FedProto": HALF | {"type": "FedProto"},
+    "IFCA": HALF | {"type": "IFCA"},
+    "pFedMe": HALF | {"type": "pFedMe"},
     "FedAsync": {"type": "FedAsync", "epoch_delay_ms": 5},
     "BatchedFedAsync": QUORUM | {"type": "BatchedFedAsync"},
     "FedSemiSync": QUORUM | {"type": "FedSemiSync"},
@@ -64,6 +71,9 @@ STAGES: dict[str, dict[str, Any]] = {
     "top_k": {"update.compression": {"type": "top_k", "fraction": 0.3}, "train.schedule": "exponential"},
     "quantized": {"update.compression": "quantization", "server.optimizer": "fedyogi"},
 }
+CLIENTS = ["FedPer", "LGFedAvg", "FedBN", "FedRep", "PerFedAvg", "FedSAM", "FedLC", "Ditto", "APFL", "MOON"]
+SERVER_ROWS = {"data.server": {"examples": 30}}
+LEARNING_SERVERS: dict[str, dict[str, Any]] = {"FedDF": SERVER_ROWS, "FLTrust": SERVER_ROWS, "FedGen": {}}
 MODELS: dict[str, Any] = {
     "mlp": {"type": "mlp", "hidden": [8]},
     "vmap": {"type": "python", "factory": f"{HERE}:Smooth"},
@@ -115,6 +125,14 @@ def mixes() -> Iterator[Case]:
         overrides = STAGES[stage] | {"strategy": STRATEGIES[strategy], "train.batch_size": 5}
         yield f"{strategy} {stage} {model}", options, overrides
 
+    for client, strategy, model in itertools.product(CLIENTS, ["FedAvg", "FedAvg-impatient", "FedBuff"], MODELS):
+        options = base | {"model": MODELS[model], "stop": {"rounds": 4}, "client": client}
+        yield f"{strategy} client={client} {model}", options, {"strategy": STRATEGIES[strategy], "train.batch_size": 5}
+
+    for strategy, model in itertools.product(LEARNING_SERVERS, MODELS):
+        options = base | {"model": MODELS[model], "stop": {"rounds": 4}}
+        yield f"{strategy} {model}", options, {"strategy": HALF | {"type": strategy}, **LEARNING_SERVERS[strategy]}
+
     base |= {"data": {"source": {"type": "python", "factory": f"{HERE}:ratings"}}, "model": "wide_and_deep"}
     rules = ["sgd", "momentum", "adam", "lazy_adam", "ftrl"]
     for shards, strategy, rule in itertools.product([None, 1, 3], ["FedAvg", "FedAvg-impatient"], rules):
@@ -123,7 +141,8 @@ def mixes() -> Iterator[Case]:
 
 
 def examples(data: Path, scratch: Path) -> Iterator[Case]:
-    text, trace = scratch / "text.txt", scratch / "devices.csv"
+    text = scratch / "text.txt"
+    trace = scratch / "devices.csv"
     text.write_text((data / "shakespeare/tinyshakespeare.txt").read_text()[:9000])
     trace.write_text("device,ms_per_example,up_mbps\na,1,5\nb,7,2\n")
     mnist = {"data.source.path": str(data / "mnist")}

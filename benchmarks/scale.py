@@ -22,8 +22,13 @@ import psutil
 
 import fedloom
 
-FEW, MANY, PER_ROUND = 10_000, 1_000_000, 1_000
-EXAMPLES, FEATURES, CLASSES, TEST_EXAMPLES = 10, 16, 10, 2_000
+FEW = 10_000
+MANY = 1_000_000
+PER_ROUND = 1_000
+EXAMPLES = 10
+FEATURES = 16
+CLASSES = 10
+TEST_EXAMPLES = 2_000
 
 
 def population(clients: int) -> fedloom.Data:
@@ -33,7 +38,8 @@ def population(clients: int) -> fedloom.Data:
     x = rng.standard_normal((len(y), FEATURES), np.float32)
     for rows in np.array_split(np.arange(len(y)), 100):
         x[rows] += centres[y[rows]]
-    test, train = slice(TEST_EXAMPLES), slice(TEST_EXAMPLES, None)
+    test = slice(TEST_EXAMPLES)
+    train = slice(TEST_EXAMPLES, None)
     owners = np.repeat(np.arange(clients), EXAMPLES)
     return fedloom.Data(train=(x[train], y[train]), test=(x[test], y[test]), clients=owners)
 
@@ -57,7 +63,8 @@ def compare_rounds(rounds: int) -> None:
     from fedloom.storage.store import Store
 
     with local_cluster(2) as cluster, Client(cluster.wait_until_ready(), set_as_default=False) as client:
-        executor, runs = DaskExecutor(client), {}
+        executor = DaskExecutor(client)
+        runs = {}
         for clients in (FEW, MANY):
             options = load_experiment(experiment(clients, rounds))
             runs[clients] = Run(options, prepare(options.data, options.seed, Store.at()), executor)
@@ -98,7 +105,8 @@ def watch_memory(rounds: int, clients: int, per_round: int, home: Path) -> None:
     print(f"Peak of all processes, sharding and the report included: {max(pss for _, pss, _ in samples):,.0f} MB")
     print(f"{'median MB in rounds':<22}{'PSS':>8}{'heap':>8}")
     for first in range(1, rounds, step := rounds // 5):
-        if within := [each for round, *each in samples if first <= round < min(first + step, rounds)]:
+        within = [each for round, *each in samples if first <= round < min(first + step, rounds)]
+        if within:
             pss, heap = np.median(within, axis=0)
             print(f"{f'{first:,} to {first + step - 1:,}':<22}{pss:>8,.0f}{heap:>8,.0f}")
 

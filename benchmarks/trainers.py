@@ -25,8 +25,13 @@ from fedloom.engine.run import Run
 from fedloom.options.loading import load_experiment
 from fedloom.storage.store import Store
 
-MNIST, CIFAR, TEXT = (1, 28, 28), (3, 32, 32), (80,)
-RATE, CLASSES, VOCABULARY = 0.01, 10, 80
+MNIST = (1, 28, 28)
+CIFAR = (3, 32, 32)
+TEXT = (80,)
+SHORT_TEXT = (16,)
+RATE = 0.01
+CLASSES = 10
+VOCABULARY = 80
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,16 @@ WORKLOADS = {
     "wide-lenet": Workload("LeNet", {"widths": (10, 20)}, rows=300),
     "lenet-cifar": Workload("LeNet", {"channels": 3, "side": 32}, CIFAR, batch=50, rows=500),
     "resnet-8": Workload("ResNet8", shape=CIFAR, batch=32, rows=160, clients=2),
+    "attention": Workload("Attention", shape=SHORT_TEXT, rows=200),
     "lstm": Workload("Lstm", shape=TEXT, rows=200, clients=2),
     "lora": Workload("Lora", shape=TEXT, rows=20, clients=2),
 }
 
 
 def made_up(shape: list[int], clients: int, rows: int) -> fedloom.Data:
-    random, count, is_text = np.random.default_rng(0), clients * rows, len(shape) == 1
+    random = np.random.default_rng(0)
+    count = clients * rows
+    is_text = len(shape) == 1
     x = random.integers(VOCABULARY if is_text else 256, size=(count, *shape), dtype=np.uint8)
     y = random.integers(CLASSES, size=count)
     kind: dict[str, Any] = {"vocabulary": VOCABULARY} if is_text else {"scale_pixels": True}
@@ -68,7 +76,7 @@ def made_up(shape: list[int], clients: int, rows: int) -> fedloom.Data:
 def hand_written(workload: Workload, clients: int, device: str) -> Callable[[], None]:
     """A round as people write it, with every row already on the device as the model takes it."""
     x, y = (torch.tensor(each, device=device) for each in made_up(list(workload.shape), clients, workload.rows).train)
-    x = x.long() if workload.shape == TEXT else x / 255
+    x = x.long() if len(workload.shape) == 1 else x / 255
     model = own_models.build(None, workload.model, **workload.arguments).to(device)
     frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
     own = {name: each for name, each in model.state_dict().items() if name not in frozen}

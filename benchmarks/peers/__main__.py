@@ -25,7 +25,8 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     wanted = {"mnist/train-images-idx3-ubyte.gz"} | ({"shakespeare/*.txt"} if "lstm" in arguments.workloads else set())
-    if missing := sorted(pattern for pattern in wanted if not any(arguments.data.glob(pattern))):
+    missing = sorted(pattern for pattern in wanted if not any(arguments.data.glob(pattern)))
+    if missing:
         parser.error(f"--data: {arguments.data} has no {' and no '.join(missing)}")
     return arguments
 
@@ -55,7 +56,9 @@ def first_round_s(bench: Bench) -> float:
 
 def main() -> None:
     arguments = parse_arguments()
-    chosen, frameworks, repeats = arguments.workloads, arguments.frameworks, arguments.repeats
+    chosen = arguments.workloads
+    frameworks = arguments.frameworks
+    repeats = arguments.repeats
     with tempfile.TemporaryDirectory(prefix="fedloom-benchmark-") as scratch:
         bench = Bench(arguments.data.resolve(), arguments.environments.resolve(), Path(scratch))
         for peer in PEERS:

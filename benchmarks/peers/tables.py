@@ -38,7 +38,8 @@ def frameworks(results: Mapping[str, Repeats]) -> str:
                     f"{max(each.peak_mib for each in timings):.0f}",
                 ]
             )
-        if best := ratio(repeats, [peer for peer in PEERS if peer in repeats[0]]):
+        best = ratio(repeats, [peer for peer in PEERS if peer in repeats[0]])
+        if best:
             rows.append([workload, "**fastest peer**", "", f"**{best}**", "", "", ""])
     return table(
         ["Workload", "Framework", "s per round", "Over fedloom's", "Accuracy", "Start-up, s", "Peak MiB"], rows

@@ -123,6 +123,7 @@ def _split(folder: str, name: str) -> tuple[Tensor, Tensor]:
         raw = gzip.decompress(Path(folder, f"{name}-{kind}-ubyte.gz").read_bytes())
         return np.frombuffer(raw, np.uint8, offset=header)
 
-    x, y = read("images-idx3", 16).reshape(-1, 784), read("labels-idx1", 8)
+    x = read("images-idx3", 16).reshape(-1, 784)
+    y = read("labels-idx1", 8)
     order = np.random.default_rng(0).permutation(len(y))
     return torch.from_numpy(x[order]).float().div_(255), torch.from_numpy(y[order]).long()

@@ -16,7 +16,8 @@ class Batches:
     """Stands in for a DataLoader, which would cost more than a batch of 10 does."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
-        self.x, self.dataset = x, y
+        self.x = x
+        self.dataset = y
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self.x.split(common.BATCH), self.dataset.split(common.BATCH), strict=True)
@@ -24,7 +25,8 @@ class Batches:
 
 class Clients:
     def __init__(self, settings: common.Settings) -> None:
-        self.settings, self.round = settings, 0
+        self.settings = settings
+        self.round = 0
 
     def get_dataloader(self, type_: object, cid: int, batch_size: int, generator: object) -> Batches:
         return Batches(*self.settings.client_data(self.round, cid))
@@ -37,7 +39,8 @@ class Models:
     """BlazeFL asks for a model per client. Each thread is handed the same one again."""
 
     def __init__(self, settings: common.Settings) -> None:
-        self.settings, self.local = settings, threading.local()
+        self.settings = settings
+        self.local = threading.local()
 
     def select_model(self, model_name: str) -> nn.Module:
         if not hasattr(self.local, model_name):

@@ -40,7 +40,9 @@ def simulate(settings: common.Settings, home: str) -> None:
     from flwr.server.strategy import FedAvg
     from flwr.simulation import start_simulation
 
-    model, ends, written = settings.new_model(), [], json.dumps(dataclasses.asdict(settings))
+    model = settings.new_model()
+    ends = []
+    written = json.dumps(dataclasses.asdict(settings))
 
     class Timed(FedAvg):
         """It trains the cohorts that the other peers do, and adds their replies in client order."""

@@ -79,7 +79,8 @@ def main() -> None:
         for _ in range(settings.rounds):
             pipe.send(train_share(rank, pipe.recv()))
 
-    fork, pipes = multiprocessing.get_context("fork"), []
+    fork = multiprocessing.get_context("fork")
+    pipes = []
     for rank in range(1, common.CORES):
         ours, theirs = fork.Pipe()
         fork.Process(target=serve, args=(rank, theirs), daemon=True).start()
