@@ -18,6 +18,13 @@ MULTIPLIERS = (0.5, 0.7, 1, 1.5, 3, 10)
 STEPS = (1, 3, 10, 100, 1000, 10_000, 100_000)
 DELTAS = (1e-3, 1e-5, 1e-7, 1e-9)
 
+
+def _ratio(ours: float, theirs: float) -> float:
+    if theirs:
+        return ours / theirs
+    return math.inf if ours else 1.0
+
+
 if __name__ == "__main__":
     ratios = []
     for rate, multiplier in itertools.product(RATES, MULTIPLIERS):
@@ -28,5 +35,5 @@ if __name__ == "__main__":
             for delta in DELTAS:
                 ours = epsilon([Exposure(rate, steps)], multiplier, delta)
                 theirs = composed.get_epsilon_for_delta(delta)
-                ratios.append(ours / theirs if theirs else math.inf if ours else 1.0)
+                ratios.append(_ratio(ours, theirs))
     print(json.dumps({"cases": len(ratios), "largest_ratio": max(ratios)}))

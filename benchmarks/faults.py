@@ -30,19 +30,15 @@ def main() -> None:
     from tests.infra.faults import STRATEGIES, survive
     from tests.infra.topology import Topology, missing_programs
 
-    missing = missing_programs()
-    if missing:
+    if missing := missing_programs():
         parser.error(f"install {' and '.join(missing)} first")
     in_turn = [victim for turn in range(max(MIX.values())) for victim, count in MIX.items() if turn < count]
     victims = list(itertools.islice(itertools.cycle(in_turn), -(-arguments.faults // len(STRATEGIES))))
-    started = time.monotonic()
-    total = collections.Counter[str]()
-    runs = 0
+    started, total, runs = time.monotonic(), collections.Counter[str](), 0
     with tempfile.TemporaryDirectory() as home, Topology() as topology:
         os.environ.update(FEDLOOM_HOME=home, FEDLOOM_STORE=home)
         for strategy, dealt in survive(topology, victims, arguments.seed, ROUNDS, 60 * arguments.minutes):
-            total = total + dealt
-            runs = runs + 1
+            total, runs = total + dealt, runs + 1
             print(f"{strategy}: same hash, metrics and uploads after {dict(dealt)}", flush=True)
     print(f"{total.total()} faults in {runs} runs, {(time.monotonic() - started) / 60:.0f} minutes: {dict(total)}")
 

@@ -77,8 +77,10 @@ def measure(case: str, code: Path, assignments: list[str], home: Path) -> dict[s
         "train": {"batch_size": ROWS // 2},
         "stop": {"rounds": 3},
     }
-    (file := home / "options.json").write_text(json.dumps(options))
-    (temporary := home / "tmp").mkdir(exist_ok=True)
+    file = home / "options.json"
+    file.write_text(json.dumps(options))
+    temporary = home / "tmp"
+    temporary.mkdir(exist_ok=True)
     servers = ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "DASK_SCHEDULER_ADDRESS", "FEDLOOM_STORE")
     env = {name: value for name, value in os.environ.items() if name not in servers}
     env |= {"FEDLOOM_HOME": str(home), "TMPDIR": str(temporary), "PYTHONPATH": str(code)}
@@ -106,7 +108,8 @@ def _samples(driver: subprocess.Popen[bytes], temporary: str) -> Iterator[tuple[
         time.sleep(0.05)
         with contextlib.suppress(psutil.NoSuchProcess):
             if tick % 20 == 0:
-                tree = [root := psutil.Process(driver.pid), *root.children(recursive=True)]
+                root = psutil.Process(driver.pid)
+                tree = [root, *root.children(recursive=True)]
             resident = {process.pid: process.memory_info().rss for process in tree if process.is_running()}
             if sum(abs(size - sampled.get(pid, 0)) for pid, size in resident.items()) > _RESOLUTION:
                 sampled = resident

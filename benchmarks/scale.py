@@ -91,7 +91,8 @@ def compare_rounds(rounds: int) -> None:
 
 def watch_memory(rounds: int, clients: int, per_round: int, home: Path) -> None:
     """PSS counts a shared page once. The heap leaves out mapped files, such as the shards, which the OS can drop."""
-    (file := home / "options.json").write_text(json.dumps(experiment(clients, rounds, per_round)))
+    file = home / "options.json"
+    file.write_text(json.dumps(experiment(clients, rounds, per_round)))
     command = [sys.executable, "-m", "fedloom", "run", str(file), "--workers", "2", "--json"]
     samples = []
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as driver:
@@ -104,7 +105,8 @@ def watch_memory(rounds: int, clients: int, per_round: int, home: Path) -> None:
 
     print(f"Peak of all processes, sharding and the report included: {max(pss for _, pss, _ in samples):,.0f} MB")
     print(f"{'median MB in rounds':<22}{'PSS':>8}{'heap':>8}")
-    for first in range(1, rounds, step := rounds // 5):
+    step = rounds // 5
+    for first in range(1, rounds, step):
         within = [each for round, *each in samples if first <= round < min(first + step, rounds)]
         if within:
             pss, heap = np.median(within, axis=0)
@@ -114,7 +116,8 @@ def watch_memory(rounds: int, clients: int, per_round: int, home: Path) -> None:
 def _megabytes_of_tree(pid: int) -> tuple[float, float]:
     rollups = ""
     with contextlib.suppress(psutil.NoSuchProcess):
-        for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
             with contextlib.suppress(OSError):
                 rollups += Path(f"/proc/{process.pid}/smaps_rollup").read_text()
     pss, heap = (sum(map(int, re.findall(rf"^{field}: +(\d+)", rollups, re.M))) / 1024 for field in ("Pss", "Pss_Anon"))

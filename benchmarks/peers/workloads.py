@@ -46,7 +46,8 @@ class Workload:
             return {"source": {"type": "leaf_synthetic", "users": self.clients}}
         # Only the opening scene, so that every speaker can train in every round, on both sides.
         play = next((data / "shakespeare").glob("*.txt")).read_text()
-        (opening := scratch / "opening.txt").write_text(play[:_SHAKESPEARE_CHARACTERS])
+        opening = scratch / "opening.txt"
+        opening.write_text(play[:_SHAKESPEARE_CHARACTERS])
         return {"source": {"type": "shakespeare", "path": str(opening)}}
 
 

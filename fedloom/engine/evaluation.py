@@ -113,7 +113,7 @@ class Evaluator:
 
     @property
     def _has_client_accuracy(self) -> bool:
-        return "test_accuracy" in self._scored and (self._has_own_rows or self._shards.spec.task == "classification")
+        return "test_accuracy" in self._scored and (self._has_own_rows or self._shards.spec.kind.has_one_class)
 
     @property
     def _fairness_names(self) -> list[str]:

@@ -37,7 +37,7 @@ class Scorer:
                 f"evaluation.metrics: each function needs a name of its own, other than {', '.join(built_in)}. "
                 "Rename one."
             )
-        if by_label and setup.spec.task not in ("classification", "multi_label"):
+        if by_label and not setup.spec.kind.has_labels:
             raise InputError(f"evaluation.metrics: auc and macro_f1 need labels, and this task is {setup.spec.task}.")
         if options.main and options.main not in self._names:
             raise InputError(
