@@ -30,7 +30,7 @@ STAGES = {
 }
 STRATEGIES = {tag_of(member): {"strategy": tag_of(member)} for member in get_args(get_args(AnyStrategy)[0])} | {
     "python": {"strategy": {"type": "python", "factory": "fedloom:Strategy"}},
-    "Decentralized, not complete": {"strategy": {"type": "Decentralized", "topology": "ring"}},
+    "Decentralized on another topology": {"strategy": {"type": "Decentralized", "topology": "ring"}},
     "FedAvg with server.shards": {"server.shards": 2},
 }
 CLIENTS = {tag_of(member): {"client": tag_of(member)} for member in get_args(get_args(AnyClient)[0])} | {
@@ -48,13 +48,33 @@ def composes(first, second):
     return True
 
 
-def table(corner, rows):
-    def cell(row, column):
-        return "" if row.keys() & column.keys() else "yes" if composes(row, column) else "–"
+def refused(row):
+    """The stages that do not go with a row's options. Two values of one option are never tried together."""
+    others = {name: stage for name, stage in STAGES.items() if not row.keys() & stage.keys()}
+    return [name for name, stage in others.items() if not composes(row, stage)]
 
-    lines = [[corner, *STAGES], ["---"] * (len(STAGES) + 1)]
-    lines += [[name, *(cell(row, column) for column in STAGES.values())] for name, row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+def exceptions(corner, rows):
+    """A table of the stages that each row does not go with. Rows with the same exceptions share a line."""
+    alike = defaultdict(list)
+    for name, row in rows.items():
+        alike[tuple(refused(row))].append(name)
+
+    lines = [f"| {corner} | Goes with |", "|---|---|"]
+    for stages in sorted(alike, key=len):
+        lines.append(f"| {', '.join(sorted(alike[stages], key=str.lower))} | {all_but(stages)} |")
+    return "\n".join(lines)
+
+
+def all_but(stages):
+    others = [name for name in STAGES if name not in stages]
+    if not stages:
+        return "all"
+    if not others:
+        return "none"
+    if len(others) < len(stages):
+        return f"only {', '.join(others)}"
+    return f"all but {', '.join(stages)}"
 
 
 def sections(section=Experiment, path=""):
@@ -67,12 +87,29 @@ def sections(section=Experiment, path=""):
 
 def listed(names):
     """Options and settings as the page shows them. A trait stands for the settings that have it."""
-    having = defaultdict(list)
+    first_settings = {}
     for section, _, setting in sections():
-        for trait in section.traits if "type" in section.model_fields else ():
+        if "type" in section.model_fields:
+            first_settings.setdefault(section, setting)  # strategy.train holds the classes of train again.
+    having = defaultdict(list)
+    for section, setting in first_settings.items():
+        for trait in section.traits:
             having[trait].append(setting)
     settings = dict.fromkeys(each for name in names for each in having.get(name, [name]))
-    return ", ".join(f"`{each.removesuffix('.type')}`" for each in settings)
+    if settings.keys() >= set(having["robust aggregation"]):
+        others = [each for each in settings if each not in having["robust aggregation"]]
+        return ", ".join(["a robust rule", *abbreviated(others)])
+    return ", ".join(abbreviated(settings))
+
+
+def abbreviated(settings):
+    """Each option is named once, before all of its values."""
+    values = defaultdict(list)
+    for setting in settings:
+        option, _, value = setting.removesuffix(".type").partition(": ")
+        values[option].append(value)
+    for option, chosen in values.items():
+        yield f"`{option}: {', '.join(chosen)}`" if all(chosen) else f"`{option}`"
 
 
 def unused():
@@ -113,35 +150,36 @@ def reasons():
 def page():
     return f"""# What composes
 
-A mix that cannot work is refused when the options load, with the reason.
-This page is generated from the code by `make docs`.
+This page lists the options that do not go together. Such a mix is refused before training, with the reason. The page
+is generated from the code by `make docs`.
 
-`local`, `central` and `example` are the types of [privacy](privacy.md), and `secure` is masking. `robust` is any of the
-[robust rules](robustness.md), with or without buckets. `zeroing` and `clipping` have a fixed bound; `adaptive` is
-either with a moving one. `omniscient` is an [attack](robustness.md#attacks) that sees the honest updates: `mimic`,
-`inner_product`, or `a_little_is_enough` with `knowledge: honest`. `attack` is any other, such as `backdoor`.
+```sh
+fedloom check mnist.yaml --set strategy=FedBuff --set aggregation=secure    # says why not
+```
 
-## Under each strategy
+## Strategies and clients
 
-{table("Strategy", sorted(STRATEGIES.items(), key=lambda row: row[0].lower()))}
+The tables cover eleven stages. `local`, `central` and `example` are the types of [privacy](privacy.md), and `secure`
+is masking. `robust` is any [robust rule](robustness.md), with or without buckets. `zeroing` and `clipping` have a fixed
+bound, `adaptive` is either with a moving one, and `compression` is of any type. `omniscient` is an
+[attack](robustness.md#attacks) that sees the honest updates, and `attack` is any other.
 
-A `python` strategy must call `server.add` and `server.aggregate` for any aggregation but the mean.
-For `secure` it must also take an `InRounds` schedule and leave `on_upload` as it is.
+{exceptions("Strategy", STRATEGIES)}
 
-## With each client
+A `python` strategy must call `server.add` and `server.aggregate` for any aggregation but the mean. For `secure` it must
+also take an `InRounds` schedule and leave `on_upload` as it is. For `central` or `server.shards` it must declare
+[the traits](own-strategy.md#what-a-strategy-declares) that allow them.
 
-{table("Client", sorted(CLIENTS.items(), key=lambda row: row[0].lower()))}
+{exceptions("Client", CLIENTS)}
 
 Every client goes with every strategy, but for those that have a client side of their own. A `python` client that sends
 arrays beside its update is stopped under privacy or masking, which would not cover them.
 
-## With each other
-
-{table("", STAGES.items())}
+{exceptions("Stage", STAGES)}
 
 ## Why not
 
-An option without a value stands for all its values but the default.
+An option without a value stands for all its values but the default, and one with several for any of them.
 
 | Any of | With any of | Reason |
 |---|---|---|
