@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedloom.core.errors import InputError
 
 if TYPE_CHECKING:
+    from fedloom.aggregation.attacks.base import Attack, Attacker, AttackRows
     from fedloom.algorithms.server.base import Strategy
     from fedloom.algorithms.server.schedules import Always, ByQuorum, InRounds, OnTick
     from fedloom.algorithms.server.selection import Pool, Selection
@@ -30,6 +31,9 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Always",
+    "Attack",
+    "AttackRows",
+    "Attacker",
     "ByQuorum",
     "Client",
     "Data",
@@ -58,6 +62,7 @@ __all__ = [
 
 # Imported on first use, so that `fedloom --help` does not wait for torch.
 _MODULES = {
+    "aggregation.attacks.base": ["Attack", "Attacker", "AttackRows"],
     "training.client": ["Client"],
     "training.local_task": ["LocalTask"],
     "training.weights": ["Weights"],

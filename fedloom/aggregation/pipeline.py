@@ -8,7 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from fedloom.aggregation.attacks import AnyAttack, Attack, NoAttack
+from fedloom.aggregation.attacks.base import Attack
+from fedloom.aggregation.attacks.options import LEAKS_HONEST_UPDATES, AnyAttack, AttackOptions
+from fedloom.aggregation.attacks.stage import AttackStage, build_attack
 from fedloom.aggregation.bounds import Clipping, Quantile, Zeroing
 from fedloom.aggregation.compression import Quantization, TopK
 from fedloom.aggregation.options import AnyAggregation, MeanAggregation, SecureAggregation, UpdateOptions
@@ -63,8 +65,11 @@ class StageOptions(Protocol):
 class Pipeline:
     """A run's stages, with one method for each hook of `Stage`. The driver and every worker build their own."""
 
-    def __init__(self, options: StageOptions, plan: RunPlan, setup: TrainingSetup, examples: Array) -> None:
-        """`examples` has each client's number of training rows."""
+    def __init__(
+        self, options: StageOptions, plan: RunPlan, setup: TrainingSetup, examples: Array, attack: Attack | None = None
+    ) -> None:
+        """`examples` has each client's number of training rows, and `attack` is what `options.attack` has built."""
+        attack = attack or build_attack(options.attack, options.seed)
         self._options = options
         self._plan = plan
         self._setup = setup
@@ -72,9 +77,12 @@ class Pipeline:
         seed = options.seed
         clients = len(examples)
         self.client_weights = np.ones(clients) if _weighting(options) == "uniform" else examples.astype(np.float64)
-        attack = options.attack
-        self.attack = None if isinstance(attack, NoAttack) else Attack(attack, setup.spec, clients, seed, setup.divisor)
-        self.rule = plain_rule = _rule(options, plan, setup.layout.shared.size)
+        self.attack = None
+        if attack is not None:
+            assert isinstance(options.attack, AttackOptions)
+            self.attack = AttackStage(options.attack, attack, setup, clients, seed)
+        plain_rule = _rule(options, plan, setup.layout.shared.size)
+        self.rule = plain_rule
         self.budget: Budget | None = None
         self._compression = options.update.compression if options.update.compression.type != "none" else None
         radius = options.update.clipping.bound()
@@ -93,9 +101,15 @@ class Pipeline:
                 expected = plan.fraction * clients
                 initial = privacy.clipping_radius
                 adaptive = privacy.adaptive_clipping
-                radius = private_radius = PrivateQuantile(initial, adaptive, expected, seed) if adaptive else initial
+                private_radius = PrivateQuantile(initial, adaptive, expected, seed) if adaptive else initial
+                radius = private_radius
                 self.budget = RoundBudget(privacy, plan, plan.fraction if plan.draws_uniformly else 1.0)
                 self.rule = CentralNoise(plain_rule, private_radius, expected, seed)
+        if self.attack and self.attack.is_omniscient and (noise or privacy.type == "central"):
+            raise InputError(
+                f"`privacy: {privacy.type}` does not go with an omniscient attack: {LEAKS_HONEST_UPDATES}. "
+                "Change one of them."
+            )
 
         # The budget is first, since it settles the noise that others start from.
         stages: list[Stage | None] = [self.budget, RejectNonFinite()]
@@ -136,7 +150,7 @@ class Pipeline:
 
     def initial_state(self) -> State:
         """The stages' state for a new run. Raises InputError if they do not suit the model or the strategy."""
-        changing = (Attack, Zeroing, Clipping, LocalNoise, Quantization, TopK)
+        changing = (AttackStage, Zeroing, Clipping, LocalNoise, Quantization, TopK)
         if not self._setup.layout.shared.size and any(isinstance(stage, changing) for stage in self._stages):
             raise InputError("No parameter is shared, so there is no update to clip, noise, compress or forge.")
         refuse_leaks(self._setup, self._options.privacy)
@@ -147,19 +161,20 @@ class Pipeline:
 
     def check(self, turnout: Turnout, shards: Shards) -> None:
         """Refuse a new run in which a rule or an attack would not do what it is named for."""
+        if self.attack:
+            self.attack.check_data(shards.train)
         for stage in self._stages:
             stage.check(turnout)
-        if self.attack:
-            self.attack.check_trigger(shards.train.x)
 
     def thresholds(self, state: State) -> dict[str, float]:
         return {name: value for stage in self._stages for name, value in stage.thresholds(state).items()}
 
     def traffic(self, asked: int) -> tuple[int, int]:
         """The bytes down and up of one of `asked` tasks that are sent together."""
-        layout, compression = self._setup.layout.shared, self._compression
-        dense = 4 * layout.size
-        down, up = self.rule.traffic(asked, dense, compression.bytes_for(layout.size) if compression else dense)
+        layout = self._setup.layout.shared
+        model_bytes = 4 * layout.size
+        update_bytes = self._compression.bytes_for(layout.size) if self._compression else model_bytes
+        down, up = self.rule.traffic(asked, model_bytes, update_bytes)
         return down + layout.buffer_bytes, up + layout.buffer_bytes
 
     def observe(self, state: State, client: int, outcome: str, measurements: Mapping[str, float]) -> None:
@@ -181,7 +196,8 @@ def _weighting(options: StageOptions) -> Weighting:
 
 
 def _rule(options: StageOptions, plan: RunPlan, size: int) -> AggregationRule:
-    if isinstance(chosen := options.aggregation, MeanAggregation):
+    chosen = options.aggregation
+    if isinstance(chosen, MeanAggregation):
         return PlainMean(size)
     if not isinstance(chosen, SecureAggregation):
         return Bucketing(chosen, options.seed) if chosen.bucket_size > 1 else chosen

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from fedloom.aggregation.attacks import AnyAttack, NoAttack
+from fedloom.aggregation.attacks.options import AnyAttack, NoAttack
 from fedloom.aggregation.options import AnyAggregation, MeanAggregation, UpdateOptions
 from fedloom.aggregation.privacy.options import AnyPrivacy, NoisySum, NoPrivacy
 from fedloom.aggregation.server_step import ServerOptions

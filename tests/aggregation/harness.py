@@ -1,11 +1,14 @@
 """Updates by hand, and runs in which only a stage moves the model."""
 
+import functools
+
 import numpy as np
 
 import fedloom
+from fedloom.aggregation.attacks.stage import AttackStage
 from fedloom.aggregation.stage import RunPlan
 from fedloom.core.messages import ClientTask, Trained
-from tests.tiny import experiment, flat
+from tests.tiny import experiment, flat, start
 
 PLAN = RunPlan()
 
@@ -20,6 +23,15 @@ def after(stage, values, **fields):
     task, result = trained(values, **fields)
     stage.process([(task, result)])
     return result
+
+
+@functools.cache
+def setup_of_ten_classes():
+    return start(experiment(classes=10)).context.setup
+
+
+def attack_stage(options, clients, seed=0):
+    return AttackStage(options, options.build(), setup_of_ten_classes(), clients, seed)
 
 
 def total_of(aggregator, values, weights=None):

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import fedloom
-from fedloom.aggregation.attacks import Attack, Backdoor, Mimic
+from fedloom.aggregation.attacks.options import Backdoor, Mimic
 from fedloom.core.errors import InputError
 from fedloom.data.shards import Spec
-from tests.aggregation.harness import PLAN, run, trained
+from tests.aggregation.harness import attack_stage, run, trained
 from tests.tiny import blobs, experiment, flat, reference, start
 
 ATTACKERS, HONEST = [1, 4], [0, 2, 3, 5]
@@ -67,7 +67,7 @@ def test_mimics_keep_to_the_client_that_stood_out_in_the_first_round():
 def mimicked(updates, **thresholds):
     """What client 0 sends, among honest clients from 1 on."""
     cohort = [trained(update, k, thresholds=thresholds) for k, update in enumerate([[9] * len(updates[0]), *updates])]
-    Attack(Mimic(clients=[0]), Spec((2,), 2, "classification"), len(cohort), 0).process(cohort)
+    attack_stage(Mimic(clients=[0]), len(cohort)).process(cohort)
     return cohort[0][1].delta.tolist()
 
 
@@ -190,5 +190,8 @@ def test_a_backdoor_that_the_data_cannot_hold_is_refused():
         Backdoor(trigger_value=7).with_trigger(np.zeros((1, 4), np.int64), ids, 1)
     with pytest.raises(InputError, match="one array"):
         Backdoor().with_trigger(np.zeros(1, [("ids", "i8", 4)]), spec, 1)
+    x = np.linspace(0, 1, 4000).reshape(-1, 4)
     with pytest.raises(InputError, match="this task is regression"):
-        Attack(Backdoor(), Spec((4,), 1, "regression"), 10, 0).start({}, PLAN)
+        fedloom.simulate(
+            {"data": {"source": fedloom.Data(train=(x, x[:, 0]), task="regression")}, "attack": "backdoor"}
+        )

@@ -53,7 +53,7 @@ REFUSED = [
     (ALONE | {"strategy": fedloom.Strategy} | SECURE, "needs 2 uploads"),
     (ALONE | INNER_PRODUCT, "one client trains at a time"),
     ({"strategy": "FedAsync", "attack": "mimic"}, "one client trains at a time"),
-    ({"attack": "a_little_is_enough"}, "needs two attackers that train together"),
+    ({"attack": "a_little_is_enough"}, "needs 2 attackers that train together"),
     (ON_WHITE, "100% of the inputs already hold"),
     (UNSCALED, "100% of the inputs already hold"),
     (

@@ -5,17 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from fedloom.aggregation import attacks as attack
-from fedloom.aggregation.attacks import Attack
+import fedloom
+from fedloom.aggregation.attacks import options as attack
 from fedloom.aggregation.bounds import AdaptiveClipping, AdaptiveZeroing, Clipping, Quantile, Zeroing
 from fedloom.aggregation.compression import Quantization, TopK
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import l2_norm
-from fedloom.data.shards import Spec
-from tests.aggregation.harness import PLAN, after, noise_of, run, trained
+from tests.aggregation.harness import PLAN, after, attack_stage, noise_of, run, trained
 from tests.tiny import experiment, flat, start
-
-SPEC = Spec((2,), 10, "classification")
 
 
 @pytest.mark.parametrize(
@@ -120,17 +117,20 @@ def test_bytes_follow_the_encoding(compression, size):
 
 
 def test_a_larger_fraction_adds_attackers():
-    few, more = (Attack(attack.SignFlip(fraction=each), SPEC, 100, 0).is_attacker for each in (0.1, 0.29))
+    few, more = (attack_stage(attack.SignFlip(fraction=each), 100).is_attacker for each in (0.1, 0.29))
     assert (few.sum(), more.sum(), (few & more).sum()) == (10, 29, 10)
-    assert not np.array_equal(few, Attack(attack.SignFlip(fraction=0.1), SPEC, 100, 1).is_attacker)
+    assert not np.array_equal(few, attack_stage(attack.SignFlip(fraction=0.1), 100, 1).is_attacker)
 
 
 def test_only_attackers_flip_signs_and_labels():
-    signs = Attack(attack.SignFlip(fraction=0.5, scale=10), SPEC, 2, 0)
-    labels = Attack(attack.LabelFlip(fraction=0.5), SPEC, 2, 0)
+    signs = attack_stage(attack.SignFlip(fraction=0.5, scale=10), 2)
+    labels = attack_stage(attack.LabelFlip(fraction=0.5), 2)
     honest, attacker = np.argsort(signs.is_attacker).tolist()
     assert [after(signs, [1, -2], client=k).delta.tolist() for k in (honest, attacker)] == [[1, -2], [-10, 20]]
-    assert [labels.training_rows(k, None, np.array([0, 3]))[1].tolist() for k in (honest, attacker)] == [[0, 3], [9, 6]]
+    assert [labels.training_rows(k, np.zeros(2), np.array([0, 3]))[1].tolist() for k in (honest, attacker)] == [
+        [0, 3],
+        [9, 6],
+    ]
 
 
 def test_flipped_labels_are_trained_on():
@@ -144,7 +144,7 @@ def test_the_gaussian_attacks_scale_is_a_deviation():
 
 def test_a_little_is_enough_hides_within_the_spread():
     updates = [trained([1, 5], 0), trained([3, 5], 1)]
-    Attack(attack.ALittleIsEnough(fraction=1, scale=1.5), SPEC, 2, 0).process(updates)
+    attack_stage(attack.ALittleIsEnough(fraction=1, scale=1.5), 2).process(updates)
     assert [each.delta.tolist() for _, each in updates] == [[0.5, 5], [0.5, 5]]
 
 
@@ -163,5 +163,8 @@ def test_forged_updates_are_counted(kind, fraction, forged):
 def test_an_attack_that_would_do_nothing_is_refused():
     with pytest.raises(InputError, match="of 6 clients is nobody"):
         run({"attack": {"type": "sign_flip", "fraction": 0.1}})
+    rows = np.linspace(0, 1, 2000).reshape(-1, 2)
     with pytest.raises(InputError, match="needs classes"):
-        Attack(attack.LabelFlip(), Spec((2,), 1, "regression"), 10, 0).start({}, PLAN)
+        fedloom.simulate(
+            {"data": {"source": fedloom.Data(train=(rows, rows[:, 0]), task="regression")}, "attack": "label_flip"}
+        )

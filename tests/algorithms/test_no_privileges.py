@@ -1,4 +1,4 @@
-"""Every built-in strategy, client and selection gives the same bits when it is loaded as a user's class."""
+"""Every built-in strategy, client, selection and attack gives the same bits when it is loaded as a user's class."""
 
 import copy
 import re
@@ -8,6 +8,7 @@ from typing import get_args
 import pytest
 
 import fedloom
+from fedloom.aggregation.attacks.options import AnyAttack
 from fedloom.algorithms.server.selection import AnySelection
 from fedloom.core.options import tag_of
 from fedloom.options.loading import load_experiment
@@ -22,6 +23,11 @@ BUILT_IN_STRATEGIES = {name: ({"strategy": each}) for name, each in STRATEGIES.i
     "FedAvg on the parameter server": {"strategy": FEDAVG, "server.shards": 2},
     "Decentralized with masks": {"strategy": {"type": "Decentralized"}, "aggregation": "secure"},
     "IFCA with newcomers": {"strategy": {"type": "IFCA"}, "data.unseen_clients": 0.2, "data.test_set": "matched"},
+}
+ATTACKS = {tag_of(member) for member in get_args(get_args(AnyAttack)[0])}
+BUILT_IN_ATTACKS = {name: {"type": name} for name in sorted(ATTACKS - {"none", "python"})} | {
+    "a_little_is_enough, omniscient": {"type": "a_little_is_enough", "knowledge": "honest"},
+    "backdoor, scaled": {"type": "backdoor", "trigger_size": 1, "scale": 3},
 }
 
 
@@ -70,7 +76,16 @@ def test_a_selection(name):
     assert_same(built_in, options(overrides | {"strategy.selection": users}))
 
 
+@pytest.mark.parametrize("name", BUILT_IN_ATTACKS)
+def test_an_attack(name):
+    overrides = {"strategy.fraction_of_clients_per_round": 0.7, "attack.fraction": 0.5, "train.cohort_size": 2}
+    built_in = options(overrides | {"attack": BUILT_IN_ATTACKS[name]})
+    assert_same(built_in, options(overrides | {"attack": as_a_users(built_in.attack.build)}))
+
+
 def test_nothing_in_the_source_asks_whether_a_method_is_built_in():
-    asks = re.compile(r"\bis_built_in\b|isinstance\([^)]*\b(BuiltInStrategy|Method)\b")
+    attacks = [member for member in get_args(get_args(AnyAttack)[0]) if issubclass(member, fedloom.Attack)]
+    classes = "|".join(["BuiltIn\\w+", "Method", "OmniscientAttack", *(each.__name__ for each in attacks)])
+    asks = re.compile(rf"\bis_built_in\b|isinstance\([^)]*\b({classes})\b|case ({classes})\(|attack\.type\b")
     sources = Path(fedloom.__file__).parent.rglob("*.py")
     assert not [file.name for file in sources if asks.search(file.read_text())]

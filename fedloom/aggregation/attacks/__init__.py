@@ -1,0 +1,1 @@
+"""What dishonest clients do: the base class, the built-in attacks with their options, and the stage that runs one."""
