@@ -1,1 +1,1 @@
-"""From clients' updates to a step of the model. Updates are flat float32 NumPy vectors."""
+"""The way from clients' updates to a step of the model. Updates are flat float32 NumPy vectors."""

@@ -67,15 +67,17 @@ class Mean(Generic[Total]):
         return self.sum.zero(), 0.0
 
     def accumulate(self, total: tuple[Total, float], client: int, value: Array, weight: float) -> tuple[Total, float]:
-        return self.sum.accumulate(total[0], client, value, weight), total[1] + weight
+        values, weights = total
+        return self.sum.accumulate(values, client, value, weight), weights + weight
 
     def merge(self, first: tuple[Total, float], second: tuple[Total, float]) -> tuple[Total, float]:
         return self.sum.merge(first[0], second[0]), first[1] + second[1]
 
     def report(self, total: tuple[Total, float]) -> Array:
-        if not total[1]:
+        values, weights = total
+        if not weights:
             raise NothingToReport("the updates have no weight")
-        return self.sum.report(total[0]) / float(total[1])
+        return self.sum.report(values) / float(weights)
 
 
 class Term(NamedTuple):
@@ -124,16 +126,20 @@ class BufferMean:
         if weight and buffers.size:
             self.weight += weight
             self._total = self._total + weight * buffers
-            self._lowest, self._highest = np.minimum(self._lowest, buffers), np.maximum(self._highest, buffers)
+            self._lowest = np.minimum(self._lowest, buffers)
+            self._highest = np.maximum(self._highest, buffers)
 
     def result(self) -> Array:
         if not self.is_counter.size:
             return np.empty(0)
         # The mean of equal values may differ from them in the last bit.
-        return np.where(self.is_counter | (self._lowest == self._highest), self._highest, self._total / self.weight)
+        all_agree = self._lowest == self._highest
+        return np.where(self.is_counter | all_agree, self._highest, self._total / self.weight)
 
     def mixed_into(self, buffers: Array, share: float) -> Array:
-        """`buffers`, moved this share of the way to the mean. No counter goes back."""
+        """The `buffers` after they have moved this share of the way to the mean. No counter goes back."""
         mean = self.result()
-        moved = mean if share == 1 else np.where(mean == buffers, mean, (1 - share) * buffers + share * mean)
+        moved = mean
+        if share != 1:
+            moved = np.where(mean == buffers, mean, (1 - share) * buffers + share * mean)
         return np.where(self.is_counter, np.maximum(mean, buffers), moved)

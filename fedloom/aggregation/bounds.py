@@ -31,8 +31,11 @@ class Quantile(Stage):
     """The stage that tracks Q. It is called `name` in the state, in each task's thresholds and in the history."""
 
     def __init__(self, name: str, initial: float, options: QuantileTracking) -> None:
-        self.name, self.initial, self.options = name, initial, options
-        self._within, self._asked = f"{name}/within", f"{name}/asked"
+        self.name = name
+        self.initial = initial
+        self.options = options
+        self._within = f"{name}/within"
+        self._asked = f"{name}/asked"
 
     def compare(self, task: ClientTask, result: ClientResult, norm: float) -> float:
         """On the client: note how the norm compares with the Q that the task was sent, and return that Q."""
@@ -55,9 +58,11 @@ class Quantile(Stage):
             state[self._asked] += 1
 
     def close_round(self, state: State, round: int, aggregate: Array | None) -> None:
-        if (share := self.share_within(state, round, state[self._within], state[self._asked])) is not None:
+        share = self.share_within(state, round, state[self._within], state[self._asked])
+        if share is not None:
             state[self.name] *= float(np.exp(-self.options.learning_rate * (share - self.options.target_quantile)))
-        state[self._within] = state[self._asked] = 0
+        state[self._within] = 0
+        state[self._asked] = 0
 
     def metrics(self, state: State) -> dict[str, float]:
         return self.thresholds(state)
@@ -65,16 +70,18 @@ class Quantile(Stage):
 
 @dataclass
 class Zeroing(CountingStage):
-    """Replaces an update that has an outlying value with zeros. It keeps its weight, as in TensorFlow Federated."""
+    """The stage that zeroes an update with an outlying value. That keeps its weight, as in TensorFlow Federated."""
 
     bound: float | Quantile
     counter = "updates_zeroed"
 
     def apply(self, task: ClientTask, result: ClientResult) -> None:
         largest = float(np.abs(result.delta).max())
-        threshold = (
-            2 * self.bound.compare(task, result, largest) + 1 if isinstance(self.bound, Quantile) else self.bound
-        )
+        if isinstance(self.bound, Quantile):
+            quantile = self.bound.compare(task, result, largest)
+            threshold = 2 * quantile + 1
+        else:
+            threshold = self.bound
         if largest > threshold:
             result.delta.fill(0)
             result.measurements[self.counter] = 1

@@ -23,10 +23,13 @@ class Quantization(Options, Stage):
         return -(-size * self.bits // 8) + 8
 
     def apply(self, task: ClientTask, result: ClientResult) -> None:
-        values, top = result.delta.astype(np.float64), 2**self.bits - 1
+        values = result.delta.astype(np.float64)
+        top = 2**self.bits - 1
         least = values.min()
-        if step := (values.max() - least) / top:
-            levels = np.floor((values - least) / step + task.random("quantization").random(len(values)))
+        step = (values.max() - least) / top
+        if step:
+            offsets = task.random("quantization").random(len(values))
+            levels = np.floor((values - least) / step + offsets)
             result.delta[:] = least + step * np.minimum(levels, top)
 
 
@@ -49,11 +52,13 @@ class TopK(Options, Stage):
         delta = result.delta
         if "residual" in result.state:
             delta += result.state["residual"]
-        magnitudes, count = np.abs(delta), self._count(len(delta))
+        magnitudes = np.abs(delta)
+        count = self._count(len(delta))
         least = np.partition(magnitudes, -count)[-count]
         sent = magnitudes > least
         # Ties go to the first: the order that partition leaves them in differs between processors.
-        sent[np.flatnonzero(magnitudes == least)[: count - np.count_nonzero(sent)]] = True
+        tied = np.flatnonzero(magnitudes == least)
+        sent[tied[: count - np.count_nonzero(sent)]] = True
         if self.error_feedback:
             result.state["residual"] = np.where(sent, 0, delta)
         delta[~sent] = 0

@@ -44,7 +44,7 @@ class ServerSgd(Optimizer):
 
 
 class ServerMomentum(Optimizer):
-    """FedAvgM (Hsu et al. 2019)."""
+    """Momentum on the server, which is FedAvgM (Hsu et al. 2019)."""
 
     type: Literal["momentum"] = "momentum"
     learning_rate: float = Field(1.0, gt=0, description="The step size.")
@@ -56,7 +56,8 @@ class ServerMomentum(Optimizer):
             yield Unused((".nesterov",), "there is no momentum to look ahead by")
 
     def direction(self, change: Array, moments: Moments, step: int) -> Array:
-        velocity = moments["velocity"] = self.momentum * moments.get("velocity", 0.0) + change
+        velocity = self.momentum * moments.get("velocity", 0.0) + change
+        moments["velocity"] = velocity
         return change + self.momentum * velocity if self.nesterov else velocity
 
 
@@ -71,7 +72,7 @@ class Adaptive(Optimizer):
     def second_moment(self, second: Array | float, squared: Array) -> Array: ...
 
     def direction(self, change: Array, moments: Moments, step: int) -> Array:
-        """Reddi et al. 2021, algorithm 2, from zero moments."""
+        """The direction of algorithm 2 in Reddi et al. 2021, with moments that start at zero."""
         second = self.second_moment(moments.get("second", 0.0), np.square(change))
         first = self.beta1 * moments.get("first", 0.0) + (1 - self.beta1) * change
         moments.update(first=first, second=second)
@@ -79,7 +80,7 @@ class Adaptive(Optimizer):
 
 
 class FedAdagrad(Adaptive):
-    """Reddi et al. 2021."""
+    """Adagrad on the server (Reddi et al. 2021)."""
 
     type: Literal["fedadagrad"] = "fedadagrad"
     beta1: float = Field(0.0, ge=0, lt=1, description="Decay of the first moment.")
@@ -89,7 +90,7 @@ class FedAdagrad(Adaptive):
 
 
 class FedAdam(Adaptive):
-    """Reddi et al. 2021, without bias correction."""
+    """Adam on the server, without bias correction (Reddi et al. 2021)."""
 
     type: Literal["fedadam"] = "fedadam"
     beta2: float = Field(0.99, ge=0, lt=1, description="Decay of the second moment.")
@@ -99,7 +100,7 @@ class FedAdam(Adaptive):
 
 
 class FedYogi(Adaptive):
-    """Reddi et al. 2021, without bias correction."""
+    """Yogi on the server, without bias correction (Reddi et al. 2021)."""
 
     type: Literal["fedyogi"] = "fedyogi"
     beta2: float = Field(0.99, ge=0, lt=1, description="Decay of the second moment.")
@@ -117,7 +118,7 @@ class BiasCorrected(Optimizer):
     epsilon: float = Field(1e-8, gt=0, description="Added to the denominator.")
 
     def direction(self, change: Array, moments: Moments, step: int) -> Array:
-        """The cheaper form at the end of Kingma and Ba's section 2, whose ε is not bias-corrected."""
+        """Adam's direction, in the cheaper form of Kingma and Ba's section 2, whose ε is not bias-corrected."""
         first = self.beta1 * moments.get("first", 0.0) + (1 - self.beta1) * change
         second = self.beta2 * moments.get("second", 0.0) + (1 - self.beta2) * np.square(change)
         moments.update(first=first, second=second)
@@ -126,7 +127,7 @@ class BiasCorrected(Optimizer):
 
 
 class ServerAdam(BiasCorrected):
-    """Kingma and Ba 2015. A table's row keeps moving in the rounds in which nobody sends it."""
+    """Adam (Kingma and Ba 2015). A table's row keeps moving in the rounds in which nobody sends it."""
 
     type: Literal["adam"] = "adam"
 
@@ -152,7 +153,7 @@ class Ftrl(Optimizer):
     is_lazy = True
 
     def step(self, weights: Array, change: Array, moments: Moments, step: int) -> Array:
-        """McMahan et al. 2013, algorithm 1. `linear` is its z, and `squares` its n."""
+        """The weights after a step of algorithm 1 in McMahan et al. 2013. `linear` is its z, and `squares` its n."""
 
         def inverse_rate(squares: Array) -> Array:
             return np.asarray((self.initial_accumulator + squares) ** -self.learning_rate_power / self.learning_rate)

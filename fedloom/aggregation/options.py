@@ -86,7 +86,9 @@ class SecureAggregation(Averaging):
 
     def uses(self, field: str) -> bool:
         # A threshold of one skips no round.
-        return super().uses(field) and (field, self.threshold) != ("threshold", 1)
+        if field == "threshold" and self.threshold == 1:
+            return False
+        return super().uses(field)
 
     @model_validator(mode="after")
     def _threshold_can_be_met(self) -> Self:

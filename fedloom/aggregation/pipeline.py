@@ -117,7 +117,9 @@ class Pipeline:
             stages += [self.attack, RejectNonFinite()]
         for kind, bound in (Zeroing, options.update.zeroing.bound()), (Clipping, radius):
             if bound is not None:
-                stages += [kind(bound), bound if isinstance(bound, Quantile) else None]
+                stages.append(kind(bound))
+            if isinstance(bound, Quantile):
+                stages.append(bound)
         if noise or self._compression:
             stages += [noise, self._compression, RejectNonFinite()]
         if options.aggregation.type == "secure" or noise:
@@ -190,9 +192,13 @@ class Pipeline:
 
 
 def _weighting(options: StageOptions) -> Weighting:
-    """What a client counts for. Drawing by size and then weighting by size would favour the large ones twice."""
+    """What each client counts for in the mean.
+
+    Drawing by size and then weighting by size would favour the large ones twice.
+    """
     counts_alike = options.privacy.type == "central" or options.strategy.draws_by_size
-    return options.aggregation.weighting or ("uniform" if counts_alike else "examples")
+    default: Weighting = "uniform" if counts_alike else "examples"
+    return options.aggregation.weighting or default
 
 
 def _rule(options: StageOptions, plan: RunPlan, size: int) -> AggregationRule:

@@ -78,12 +78,11 @@ class TrimmedMean(RobustRule):
         if self.trim_fraction and len(terms) >= _FEWEST_TO_OUTVOTE:
             trimmed = max(trimmed, 1)  # Dropouts must not turn the rule into the mean.
         kept = np.s_[:, trimmed : len(terms) - trimmed]
-        return np.concatenate(
-            [
-                (values[kept] * weights[kept]).sum(axis=1) / weights[kept].sum(axis=1)
-                for values, weights in _sorted_blocks(terms)
-            ]
-        )
+        means = []
+        for values, weights in _sorted_blocks(terms):
+            totals = (values[kept] * weights[kept]).sum(axis=1)
+            means.append(totals / weights[kept].sum(axis=1))
+        return np.concatenate(means)
 
     def check(self, turnout: Turnout) -> None:
         if self.trim_fraction:
@@ -122,10 +121,10 @@ class Krum(RobustRule):
     def check(self, turnout: Turnout) -> None:
         uploads = turnout.updates
         if uploads and uploads < self._fewest:
+            other_mend = ", or lower aggregation.attackers" if self.attackers else ""
             raise InputError(
                 f"aggregation: krum needs 2 × attackers + 3 = {self._fewest} {self._inputs}, and a round has "
-                f"{uploads}. Ask more clients a round"
-                + (", or lower aggregation.attackers." if self.attackers else ".")
+                f"{uploads}. Ask more clients a round{other_mend}."
             )
         if uploads and uploads < self.keep:
             raise InputError(
@@ -141,13 +140,14 @@ class GeometricMedian(RobustRule):
     smoothing: float = Field(1e-6, ge=1e-100, description="ν: a shorter distance counts as this.")
 
     def combine(self, terms: Sequence[Term]) -> Array:
-        """v ← Σ β_k Δ_k / Σ β_k, with β_k = weight_k / max(ν, ‖Δ_k − v‖).
+        """The point v after the steps v ← Σ β_k Δ_k / Σ β_k, with β_k = weight_k / max(ν, ‖Δ_k − v‖).
 
         It starts at zero and not at the mean, which one huge update would put out of these few steps' reach.
         """
         from scipy.spatial.distance import cdist
 
-        values, weights = [term.value for term in terms], np.array([term.weight for term in terms], np.float64)
+        values = [term.value for term in terms]
+        weights = np.array([term.weight for term in terms], np.float64)
         shares = np.zeros(len(terms))
 
         def centre(block: Array) -> Array:
@@ -173,7 +173,7 @@ class CenteredClipping(RobustRule):
     iterations: int = Field(1, ge=1, le=10**6, description="How many times a round moves the centre.")
 
     def combine(self, terms: Sequence[Term], start: Array | None = None) -> Array:
-        """v ← v + mean of (Δ_k − v) / max(1, ‖Δ_k − v‖ / τ), from `start`, which is the last round's v."""
+        """The centre after the steps v ← v + mean of (Δ_k − v) / max(1, ‖Δ_k − v‖ / τ). `start` is the last v."""
         centre = np.zeros(len(terms[0].value)) if start is None else start.astype(np.float64)
         for _ in range(self.iterations):
             pull = np.zeros_like(centre)
@@ -193,6 +193,8 @@ class CenteredClipping(RobustRule):
 
 @dataclass
 class _ClippedAround(GatheringAggregator):
+    """The aggregator of one round of centered clipping, which starts from the last round's centre."""
+
     rule: CenteredClipping
     centre: Array | None
 
@@ -228,6 +230,8 @@ class Bucketing(AggregationRule):
 
 @dataclass
 class _InBuckets(GatheringAggregator):
+    """The aggregator of one round of bucketing, which hands the buckets' means to the `inner` one."""
+
     inner: GatheringAggregator
     size: int
     seed: int
@@ -262,7 +266,7 @@ def _blocks(values: Sequence[Array], axis: int, dtype: type[np.floating] = np.fl
 
 
 def _sorted_blocks(terms: Sequence[Term]) -> Iterator[tuple[Array, Array]]:
-    """A row for each coordinate: its values in rising order, and their weights. Equal weights come as one row."""
+    """Blocks with a row for each coordinate: its sorted values, and their weights, in one row if all are equal."""
     weights = np.array([term.weight for term in terms], np.float64)
     for block in _blocks([term.value for term in terms], axis=1):
         if (weights == weights[0]).all():

@@ -103,7 +103,7 @@ class _Segment:
 
 
 class ServerOptimizer:
-    """Steps the whole model, each parameter by the optimizer of its group."""
+    """The optimizer of the whole model, which steps each parameter by the optimizer of its group."""
 
     def __init__(self, server: ServerOptions, layout: "WeightLayout", tables: Collection[str] = ()) -> None:
         """`tables` names the parameters that are embedding tables, which a lazy optimizer steps by row."""
@@ -112,15 +112,20 @@ class ServerOptimizer:
 
     def step(self, weights: Array, change: Array, state: dict[str, Any], rows_used: Mapping[str, Array] = {}) -> Array:
         """The new weights. `state` is updated in place; `rows_used` has each table's rows in this step's data."""
-        step = state["steps"] = state.get("steps", 0) + 1
+        step = state.get("steps", 0) + 1
+        state["steps"] = step
         new = np.empty_like(weights)
         for segment in self._segments:
-            old, delta = weights[segment.span], change[segment.span]
+            old = weights[segment.span]
+            delta = change[segment.span]
             moments = state.setdefault(f"from {segment.span.start}", {})
-            if table := segment.table:
-                old, delta, named = old.reshape(table.shape), delta.reshape(table.shape), rows_used[table.name]
+            table = segment.table
+            if table:
+                old = old.reshape(table.shape)
+                delta = delta.reshape(table.shape)
                 # Noise or weight decay changes rows that no data names. A change is never dropped.
-                parts: Iterable[Array | slice] = [np.union1d(named, np.flatnonzero(delta.any(1)))]
+                changed_rows = np.flatnonzero(delta.any(1))
+                parts: Iterable[Array | slice] = [np.union1d(rows_used[table.name], changed_rows)]
                 new[segment.span] = old.ravel()
             else:
                 parts = blocks(len(old))

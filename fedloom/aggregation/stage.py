@@ -80,7 +80,7 @@ class Stage:
         """Called as each round ends, with its aggregate if it had one."""
 
     def metrics(self, state: State) -> dict[str, float]:
-        """More columns for the history."""
+        """The columns that this stage adds to the history."""
         return {}
 
 
@@ -130,6 +130,8 @@ class MeanRule(AggregationRule):
 
 @dataclass
 class PlainMean(MeanRule):
+    """The default aggregation rule: the weighted mean of updates that the server may see."""
+
     size: int
 
     def sum(self, round: int, asked: Mapping[int, float]) -> Aggregator[Any]:

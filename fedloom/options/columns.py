@@ -33,13 +33,15 @@ def used_column(column: str, logged: Collection[str]) -> str | None:
     So test_dice and personal_test_dice both mean the latter where there are personal models, and else the former.
     """
     candidates = [column]
-    if found := _OF_EITHER_MODEL.fullmatch(column):
-        candidates = [f"personal_{found[1]}"]
+    score = _OF_EITHER_MODEL.fullmatch(column)
+    spread = _SPREAD_OF_EITHER_MODEL.fullmatch(column)
+    if score:
+        candidates = [f"personal_{score[1]}"]
         # Earlier runs of Local have an averaged model's figure. Their plain one is of the peers' own models.
-        if not has_personal_models(logged) or f"averaged_{found[1]}" in logged:
-            candidates.append(found[1])
-    elif found := _SPREAD_OF_EITHER_MODEL.fullmatch(column):
-        candidates = [f"personal_{found[1]}", f"client_{found[1]}"]
+        if not has_personal_models(logged) or f"averaged_{score[1]}" in logged:
+            candidates.append(score[1])
+    elif spread:
+        candidates = [f"personal_{spread[1]}", f"client_{spread[1]}"]
     elif column in _OF_A_BACKDOOR:
         candidates = list(_OF_A_BACKDOOR)
     return next((each for each in candidates if each in logged), None)

@@ -27,7 +27,10 @@ def settings_in_use(options: Options, strategy_traits: Collection[str] | None = 
         for field, value in section:
             if section.uses(field):
                 setting = f"{(prefix + field).removesuffix('.type')}: {as_written(value)}"
-                in_use |= dict.fromkeys([prefix + field, setting, *(traits if field == "type" else ())], setting)
+                names = [prefix + field, setting]
+                if field == "type":
+                    names += traits
+                in_use |= dict.fromkeys(names, setting)
     return in_use
 
 
@@ -35,4 +38,6 @@ def as_written(value: object) -> object:
     """A value as it stands after its option's name. A section goes by its type, and a mapping by its keys."""
     if isinstance(value, dict):
         return ", ".join(value)
-    return str(value).lower() if isinstance(value, bool) else getattr(value, "type", value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return getattr(value, "type", value)

@@ -45,9 +45,11 @@ class Experiment(Options):
 
     @model_validator(mode="after")
     def _composes(self) -> Self:
-        if conflict := next(conflicts_in(self), None):
+        conflict = next(conflicts_in(self), None)
+        if conflict:
             raise ValueError(conflict)
-        if (partial := self.devices.partial_work) and partial.fraction:
+        partial = self.devices.partial_work
+        if partial and partial.fraction:
             if (self.train.steps or self.train.epochs) < 2:
                 raise ValueError(
                     "devices.partial_work needs a task to cut short. Give train.epochs or train.steps of 2 or more"
@@ -65,14 +67,12 @@ class Experiment(Options):
         return self
 
     def references(self, with_data: bool = True) -> list[str]:
-        """Every `module:function` of the user's that these options would load."""
+        """Every `module:function` of the user's that these options would load; the source's only `with_data`."""
         sections = [section for _, section in self.sections() if with_data or section is not self.data.source]
         factories = [section.factory for section in sections if isinstance(section, Python)]
-        return [
-            *factories,
-            *(section.loss for section in sections if isinstance(section, TrainOptions) and section.loss),
-            *(each for each in self.evaluation.metrics if ":" in each),
-        ]
+        losses = [section.loss for section in sections if isinstance(section, TrainOptions) and section.loss]
+        metrics = [each for each in self.evaluation.metrics if ":" in each]
+        return factories + losses + metrics
 
     def params(self) -> dict[str, str]:
         """Every option by its dotted name, defaults included."""
@@ -83,6 +83,7 @@ class Experiment(Options):
 
 
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of nested mappings, with its dotted name."""
     for key, value in mapping.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")

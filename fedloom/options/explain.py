@@ -30,6 +30,7 @@ _WRITTEN_AS = {
 
 
 def explain(error: ValidationError, root: Section) -> str:
+    """A message with one line for each option of `root` that is wrong."""
     # A plain union fails once for each member; those are one mistake.
     by_option: dict[str, list[ErrorDetails]] = {}
     sections: dict[str, Section] = {}
@@ -42,24 +43,31 @@ def explain(error: ValidationError, root: Section) -> str:
 
 def _locate(location: tuple[int | str, ...], section: Section) -> tuple[str, Section]:
     """The dotted name without pydantic's own steps, and the section that its last key is in."""
-    name, steps, owner = "", list(location), section
+    name = ""
+    steps = list(location)
+    owner = section
     while steps:
         step = steps.pop(0)
-        name, owner = f"{name}.{step}", section
-        if not (field := section.model_fields.get(str(step))):
+        name = f"{name}.{step}"
+        owner = section
+        field = section.model_fields.get(str(step))
+        if not field:
             break
         if steps and isinstance(steps[0], int):
             name += f"[{steps.pop(0)}]"
         elif steps and is_labelled(field):
             name += f".{steps.pop(0)}"
-        if not (inner := member_for(field, steps.pop(0) if steps and choice_of(field) else None)):
+        tag = steps.pop(0) if steps and choice_of(field) else None
+        inner = member_for(field, tag)
+        if not inner:
             break
         section = inner
     return name.removeprefix(".").removesuffix(".[key]"), owner
 
 
 def _sentence(name: str, section: Section, problems: list[ErrorDetails], root: Section) -> str:
-    problem, key = problems[0], name.rpartition(".")[2].partition("[")[0]
+    problem = problems[0]
+    key = name.rpartition(".")[2].partition("[")[0]
     match problem["type"]:
         case "extra_forbidden":
             owner = f" of {tag_of(section)}" if "type" in section.model_fields else ""
@@ -82,7 +90,8 @@ def _sentence(name: str, section: Section, problems: list[ErrorDetails], root: S
 
 def _what_to_write(tag: str, offered: list[str], root: Section) -> str:
     """The mend of a wrong `type`: its spelling here, its place elsewhere in the options, or else the nearest here."""
-    if spelt := [each for each in offered if _letters(each) == _letters(tag)]:
+    spelt = [each for each in offered if _letters(each) == _letters(tag)]
+    if spelt:
         return f"Did you mean '{spelt[0]}'?"
     known = [*_WRITTEN_AS.items(), *_choices(root)]
     settings = dict.fromkeys(f"`{setting}`" for name, setting in known if _letters(name) == _letters(tag))
@@ -97,12 +106,14 @@ def _choices(section: Section, form: str = "%s") -> Iterator[tuple[str, str]]:
     for key, field in section.model_fields.items():
         if is_labelled(field) or get_origin(field.annotation) is list:
             continue
-        choice, inner = choice_of(field), dict[str, str]()
+        choice = choice_of(field)
+        inner: dict[str, str] = {}
         # An option that several members have, such as a strategy's selection, is shown under the default one.
         for member in sorted(members(field), key=lambda member: bool(choice and tag_of(member) == choice.default)):
             chosen = f"type: {tag_of(member)}, " if choice and tag_of(member) != choice.default else ""
             inner |= dict(_choices(member, form % f"{key}: {{{chosen}%s}}"))
-        yield from ((tag, form % f"{key}: {tag}") for tag in (_tags(section, key) if choice else []))
+        if choice:
+            yield from ((tag, form % f"{key}: {tag}") for tag in _tags(section, key))
         yield from inner.items()
 
 

@@ -68,16 +68,18 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def to_yaml(mapping: dict[str, Any]) -> str:
-    yaml, text = _yaml(), io.StringIO()
+    yaml = _yaml()
     yaml.default_flow_style = None
     yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
     yaml.dump(mapping, text)
     return text.getvalue()
 
 
 def _explained(error: Exception, text: str, name: str) -> InputError:
     problem = str(getattr(error, "problem", None) or error).partition("\n")[0]
-    if not (mark := getattr(error, "problem_mark", None)):
+    mark = getattr(error, "problem_mark", None)
+    if not mark:
         return InputError(f"{name}: {problem}. Fix the YAML.")
     # A missing space or quote is often noticed only on the next line.
     lines = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
@@ -99,7 +101,8 @@ def _check_values(content: Any, name: str) -> None:
         if depth > MAX_DEPTH:
             raise _too_deep(name)
         if isinstance(value, dict):
-            if digits := [key for key, inner in value.items() if isinstance(key, int) and inner is None]:
+            digits = [key for key, inner in value.items() if isinstance(key, int) and inner is None]
+            if digits:
                 raise InputError(f"{name}: ',{digits[0]}' looks like a decimal comma. Write numbers like 0.5.")
             pending += [(inner, depth + 1) for inner in [*value, *value.values()]]
         elif isinstance(value, list | tuple):

@@ -50,7 +50,8 @@ def as_mapping(given: Given) -> dict[str, Any]:
     if not isinstance(given, Mapping | str | os.PathLike):
         raise InputError(f"Give the options as a mapping, a path or an Experiment, not as {type(given).__name__}.")
     options = dict(given) if isinstance(given, Mapping) else read_options(Path(given))
-    if (key := sweep_key(options)) and isinstance(given, Mapping):
+    key = sweep_key(options)
+    if key and isinstance(given, Mapping):
         raise InputError(f"The options have '{key}', so they are a sweep. Use fedloom.run_sweep.")
     if key:
         raise InputError(f"{given} has `{key}:`, so it is a sweep. Use `fedloom sweep`.")
@@ -128,7 +129,8 @@ def preflight(options: Experiment, own: Mapping[str, Any] | None = None) -> None
         is_location = name.endswith((".path", "_path", "model.init")) and ".args." not in name
         if is_location and str(value).startswith("/") and not _exists(Path(value)):
             raise InputError(f"{name}: there is no {value}. A relative path is taken from the options file's folder.")
-    if clients := values.get("data.partition.clients"):
+    clients = values.get("data.partition.clients")
+    if clients:
         for name in ("strategy.min_participants", "strategy.number_clients_per_round", "strategy.concurrency"):
             if values.get(name, 0) > clients:
                 raise InputError(f"{name} is {values[name]}, but there are only {clients} clients. Lower it.")

@@ -17,7 +17,7 @@ class MainMetric:
     name: str
     """Its name without a split, such as `accuracy`."""
     lower_is_better: bool | None
-    """None where neither its name nor `evaluation.direction` says. Nothing can be ranked by it then."""
+    """Whether low values are good. It is None, and nothing is ranked, if neither the name nor the options say."""
 
     @classmethod
     def of(cls, options: Experiment, columns: Collection[str]) -> Self:

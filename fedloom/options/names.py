@@ -29,4 +29,6 @@ def show_value(value: Any) -> str:
         return f"{tag}({fields})" if fields or not tag else tag
     if isinstance(value, list):
         return f"[{', '.join(map(show_value, value))}]"
-    return str(live.label(value)) if isinstance(value, str) and value.isprintable() else json.dumps(value, default=str)
+    if isinstance(value, str) and value.isprintable():
+        return str(live.label(value))
+    return json.dumps(value, default=str)

@@ -23,7 +23,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def override(section: Section, options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` with `overrides` merged in, whose keys may be dotted at any depth.
+    """A copy of `options` with the `overrides` merged in, whose keys may be dotted at any depth.
 
     Where an override changes a `type`, the old type's fields that the new one lacks are dropped, as are empty ones.
     """
@@ -43,7 +43,7 @@ def sets(overrides: Mapping[str, Any], name: str) -> bool:
 
 
 def _nest(overrides: Mapping[str, Any], earlier: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """Dotted keys as nested ones. Overrides of one section add up, in whatever order and form they come."""
+    """The overrides with nested keys for dotted ones. Those of one section add up, in any order and form."""
     nested = dict(earlier)
     for key, value in overrides.items():
         head, dot, rest = str(key).partition(".")
@@ -72,10 +72,8 @@ def _merge(section: Section | None, old: Mapping[str, Any], new: Mapping[str, An
         before = _as_section(old.get(key))
         member = member_for(field, value.get("type", before.get("type"))) if field else None
         if field and is_labelled(field):
-            merged[key] = {
-                **before,
-                **{label: _merge_labelled(member, before.get(label), value[label]) for label in value},
-            }
+            changed = {label: _merge_labelled(member, before.get(label), value[label]) for label in value}
+            merged[key] = {**before, **changed}
             continue
         if field and member and member is not member_for(field, before.get("type")):
             before = {name: kept for name, kept in before.items() if name in member.model_fields and kept is not None}

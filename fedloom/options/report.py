@@ -53,7 +53,7 @@ class ReportOptions(Options):
         return {*self.metric_names, *self.better} - {*TO_TARGET, "bytes", "clients_per_round"}
 
     def compared(self, logged: Collection[str]) -> set[str]:
-        """Those of a run's columns that the comparison reads."""
+        """The columns that the comparison reads, among those that a run has `logged`."""
         return {name for name in logged if self.model == "used" or not name.startswith("personal_")}
 
     def unlogged(self, logged: Iterable[Collection[str]]) -> list[str]:
@@ -80,14 +80,17 @@ class ReportOptions(Options):
 
     def check_metrics(self, logged: Collection[Collection[str]]) -> None:
         """Raise InputError if these options name a metric that no run has, given the columns of each."""
-        if unknown := self.unlogged(logged):
+        unknown = self.unlogged(logged)
+        if unknown:
             option = "metrics" if unknown[0] in self.metric_names else "better"
             hint = suggestion(unknown[0], sorted(set(TO_TARGET).union(*logged)))
             raise InputError(f"report.{option}: no run of this sweep logs '{unknown[0]}'. {hint}")
 
 
 def _as_list(names: str | list[str] | None) -> list[str]:
-    return list(dict.fromkeys([names] if isinstance(names, str) else names or []))
+    if isinstance(names, str):
+        return [names]
+    return list(dict.fromkeys(names or []))
 
 
 def _find_option(name: str, grid: list[str]) -> str:

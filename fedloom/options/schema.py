@@ -16,7 +16,7 @@ def members(field: FieldInfo) -> list[Section]:
 
 
 def is_labelled(field: FieldInfo) -> bool:
-    """Whether it holds sections under names of the user's choice."""
+    """Whether a field holds sections under names of the user's choice."""
     return get_origin(field.annotation) is dict and bool(members(field))
 
 
@@ -26,7 +26,8 @@ def choice_of(field: FieldInfo) -> Choice | None:
 
 def member_for(field: FieldInfo, tag: Any) -> Section | None:
     """The section that a field holds when its `type` is `tag`, or is left out."""
-    if not (choice := choice_of(field)):
+    choice = choice_of(field)
+    if not choice:
         return next(iter(members(field)), None)
     return next((member for member in members(field) if tag_of(member) == (tag or choice.default)), None)
 

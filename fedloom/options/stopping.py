@@ -9,7 +9,7 @@ from fedloom.core.options import Conflict, Options, Reference
 
 DEFAULT_ROUNDS = 100
 BUILT_IN_METRICS = ("perplexity", "accuracy", "rmse", "auc", "macro_f1", "loss")
-"""In the order in which they lead a run that names no main metric."""
+"""The metrics that fedloom scores, in the order in which they lead a run that names no main metric."""
 
 _BETTER_WHEN_LOW = {
     *("loss", "rmse", "perplexity", "error", "distance", "mae", "mse", "mape", "rmsle", "nll", "ppl"),
@@ -123,4 +123,6 @@ class StopOptions(Options):
     @property
     def round_limit(self) -> int | None:
         other_limits = (self.sim_time_s, self.client_epochs, self.epsilon)
-        return self.rounds or (None if any(other_limits) else DEFAULT_ROUNDS)
+        if self.rounds or any(other_limits):
+            return self.rounds
+        return DEFAULT_ROUNDS

@@ -86,21 +86,25 @@ class Range:
         low, high = self.values
         if self.kind == "integer":
             return low + int(share * self.size)
-        return self.rounded(low * (high / low) ** share if self.kind == "log_uniform" else low + share * (high - low))
+        if self.kind == "log_uniform":
+            return self.rounded(low * (high / low) ** share)
+        return self.rounded(low + share * (high - low))
 
     def rounded(self, value: float) -> float:
         """A real value to three digits, as a paper would print it, or to more where the range is narrow."""
         low, high = self.values
         scale = min(value, high - low) if self.kind == "log_uniform" else high - low
-        return float(min(max(round(value, 2 - math.floor(math.log10(scale))), low), high))
+        decimals = 2 - math.floor(math.log10(scale))
+        return float(min(max(round(value, decimals), low), high))
 
     def position(self, value: Any) -> float | None:
         """Where a value lies, from 0 at the low end to 1 at the high one. None among choices that have no order."""
         if self.kind == "choice":
             is_ordered = len(self.values) > 2 and all(type(each) in (int, float) for each in self.values)
             return sorted(self.values).index(value) / (len(self.values) - 1) if is_ordered else None
-        low, high, value = map(math.log if self.kind == "log_uniform" else float, (*self.values, value))
-        return float((value - low) / (high - low))
+        on_scale = math.log if self.kind == "log_uniform" else float
+        low, high = map(on_scale, self.values)
+        return float((on_scale(value) - low) / (high - low))
 
 
 def ranges_of(tune: Tune) -> dict[str, Range]:
@@ -115,7 +119,9 @@ def as_tune(given: Any) -> Tune:
 
 
 def _written(section: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any, Any]]:
-    if path and len(kinds := [key for key in section if key in _KINDS]) > 1:
+    """Each range in a section whose dotted name is `path`, as its option, its kind and its unchecked values."""
+    kinds = [key for key in section if key in _KINDS]
+    if path and len(kinds) > 1:
         raise ValueError(f"{path} has both {kinds[0]} and {kinds[1]}. Keep one")
     for key, value in section.items():
         name = f"{path}.{key}".lstrip(".")
@@ -124,9 +130,10 @@ def _written(section: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any, 
             yield from _written(value, name)
         elif option and last in _KINDS:
             yield option, last, value
-        elif path and (hint := suggestion(last, _KINDS)).endswith("?"):
-            raise ValueError(f"{option} has no kind of range '{last}'. {hint}")
         else:
+            hint = suggestion(last, _KINDS)
+            if path and hint.endswith("?"):
+                raise ValueError(f"{option} has no kind of range '{last}'. {hint}")
             raise ValueError(f"{name} needs a range, such as {_EXAMPLE}. The kinds are {', '.join(_KINDS)}")
 
 
@@ -136,10 +143,11 @@ def _checked(option: str, kind: Kind, values: Any) -> list[Any]:
             raise ValueError(f"{option}: choice needs a list of different values, such as [1, 5], not {values!r}")
         return values
     pair, wanted = _ENDS[kind]
+    mistake = f"{option}: {kind} needs {wanted}, the lower one first, not {values!r}"
     try:
         low, high = TypeAdapter(pair).validate_python(values)
     except ValidationError:
-        low = high = 0
+        raise ValueError(mistake) from None
     if not low < high:
-        raise ValueError(f"{option}: {kind} needs {wanted}, the lower one first, not {values!r}")
+        raise ValueError(mistake)
     return [low, high]

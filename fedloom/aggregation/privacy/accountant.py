@@ -49,12 +49,18 @@ def least_multiplier(exposures: Iterable[Exposure], target: float, delta: float)
 
 
 def _search(exposure: Exposure, target: float, delta: float) -> float:
-    low, high = 0.0, 1.0
+    """The least noise multiplier that holds one exposure to the target, by bisection."""
+    low = 0.0
+    high = 1.0
     while epsilon([exposure], high, delta, target) > target:
-        low, high = high, 2 * high
+        low = high
+        high *= 2
     while high - low > 1e-3 * high:
         middle = (low + high) / 2
-        low, high = (middle, high) if epsilon([exposure], middle, delta, target) > target else (low, middle)
+        if epsilon([exposure], middle, delta, target) > target:
+            low = middle
+        else:
+            high = middle
     return high
 
 
@@ -62,7 +68,8 @@ def _undominated(exposures: Iterable[Exposure]) -> list[Exposure]:
     """The exposures, less any for which another has as high a rate and as many steps."""
     kept: list[Exposure] = []
     for exposure in sorted(exposures, reverse=True):
-        if exposure.steps > (kept[-1].steps if kept else 0):
+        most_steps = kept[-1].steps if kept else 0
+        if exposure.steps > most_steps:
             kept.append(exposure)
     return kept
 
@@ -83,4 +90,7 @@ def _gaussian(mu: float, delta: float) -> float:
         return float(ndtr(-x) - math.exp(-x * x / 2) * erfcx((x + mu) / math.sqrt(2)) / 2 - delta)
 
     least = max(-mu / 2, -40)
-    return 0.0 if excess(least) <= 0 else mu * (float(brentq(excess, least, 1 - ndtri(delta))) + mu / 2)
+    if excess(least) <= 0:
+        return 0.0
+    root = float(brentq(excess, least, 1 - ndtri(delta)))
+    return mu * (root + mu / 2)

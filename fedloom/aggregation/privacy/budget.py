@@ -17,11 +17,12 @@ class Budget(Stage, ABC):
     """The stage that reports a run's ε, chooses its noise, and says when the budget is spent."""
 
     def __init__(self, privacy: LocalPrivacy | NoisySum, plan: RunPlan) -> None:
-        self._privacy, self._plan = privacy, plan
+        self._privacy = privacy
+        self._plan = plan
 
     @abstractmethod
     def exposures(self, state: State, more: int) -> list[Exposure]:
-        """Exposures that include the worst of any client's, after `more` further releases of everyone's data."""
+        """The exposures after `more` further releases of everyone's data. The worst client's is among them."""
 
     def is_spent(self, state: State) -> bool:
         """Whether one more round could pass `stop.epsilon`."""
@@ -89,7 +90,8 @@ class UploadBudget(Budget):
     ) -> None:
         """`one_upload` gives the exposure in one task of a client with so many examples."""
         super().__init__(privacy, plan)
-        self._examples, self._one_upload = examples, one_upload
+        self._examples = examples
+        self._one_upload = one_upload
 
     @cached_property
     def _sizes(self) -> Array:

@@ -64,7 +64,9 @@ def refuse_leaks(setup: TrainingSetup, privacy: AnyPrivacy) -> None:
 def _refuse_buffer_that_learns(setup: TrainingSetup, cover: Cover) -> None:
     """Refuse a buffer that travels and that training changes. A constant one, such as a mask, tells nothing."""
     travelling = [slot.name for slot in setup.layout.shared.buffers]
-    for name in _changes(setup) if travelling else ():
+    if not travelling:
+        return
+    for name in _changes(setup):
         if name in travelling:
             raise InputError(_leaks(setup, name, cover))
 
@@ -78,6 +80,9 @@ def _leaks(setup: TrainingSetup, buffer: str, cover: Cover) -> str:
 
 
 def _changes(setup: TrainingSetup) -> list[str]:
+    """The names of what a training pass on made-up rows changes in the model."""
     spec = setup.spec
     made_up = np.arange(4 * np.prod(spec.input_shape)).reshape(4, *spec.input_shape) % (spec.vocabulary or 7)
-    return list(changes_in_training(setup, ragged(list(made_up[:, :16])) if setup.pads else made_up))
+    if setup.pads:
+        made_up = ragged(list(made_up[:, :16]))
+    return list(changes_in_training(setup, made_up))

@@ -36,11 +36,11 @@ class SampledGaussian(NamedTuple):
     """Whether the neighbouring data set has one more record, or one fewer. The guarantee is the larger ε."""
 
     def renyi_epsilon(self, steps: int) -> float:
-        """A quick, looser bound, from the moments of the loss."""
+        """A quick but looser bound on ε, from the moments of the loss."""
         return float(_renyi_epsilons(self, steps).min())
 
     def epsilon(self, steps: int) -> float:
-        """A tight bound. One grid serves all step counts up to a power of two, so a run builds few of them."""
+        """A tight bound on ε. One grid serves all step counts up to a power of two, so a run builds few of them."""
         # The next grid may happen to be tighter than the last, and a run's ε should never fall.
         return max(_grid_epsilon(self, steps), _grid_epsilon(self, _horizon(steps) // 2))
 
@@ -74,7 +74,8 @@ def _log_probabilities(mechanism: SampledGaussian, losses: Array) -> Array:
         outputs = 0.5 + noise**2 * (removal_losses + log_share - math.log(rate))
         absent = _normal_between(outputs / noise)
         present = (1 - rate) * absent + rate * _normal_between((outputs - 1) / noise)
-        own, other = (absent[::-1], present[::-1]) if adding else (present, absent)
+        own = absent[::-1] if adding else present
+        other = present[::-1] if adding else absent
         share_up = np.expm1(losses[:-1] + np.log(other / own)) / np.expm1(-np.diff(losses))
         # Where the other probability underflows, all of this one goes up, which is safe.
         up = own * np.where(other > 1e-290, share_up.clip(0, 1), 1)
@@ -89,7 +90,7 @@ def _normal_between(edges: Array) -> Array:
 
 @functools.lru_cache(maxsize=4096)
 def _log_moments(mechanism: SampledGaussian, horizon: int) -> Array:
-    """log E[exp(λ × one step's loss)] for each order λ."""
+    """The log of E[exp(λ × one step's loss)], for each order λ."""
     losses = _likely_losses(mechanism, horizon)
     return np.asarray(special.logsumexp(_log_probabilities(mechanism, losses) + _ORDERS[:, None] * losses, axis=1))
 
@@ -109,12 +110,14 @@ class _Grid:
     """
 
     def __init__(self, mechanism: SampledGaussian, horizon: int, size: int) -> None:
-        self._mechanism, self._size = mechanism, size
+        self._mechanism = mechanism
+        self._size = size
         lowest, *_, highest = _likely_losses(mechanism, horizon)
         # At half the best order, what wraps around from either side is about exp(−tilt × width), far below δ.
         self._tilt = _ORDERS[_renyi_epsilons(mechanism, horizon).argmin()] / 2
         width = max(-math.log(_SLACK * mechanism.delta) / self._tilt, 1.01 * (highest - lowest))
-        self._spacing = spacing = width / size
+        spacing = width / size
+        self._spacing = spacing
 
         indices = np.arange(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)
         tilted = _log_probabilities(mechanism, indices * spacing) + self._tilt * spacing * indices
@@ -144,7 +147,8 @@ class _Grid:
         log_deltas = np.log(tilted[(indices + 1) % self._size].clip(0) + error)
         log_deltas += steps * self._log_total - self._tilt * self._spacing * (indices + 1)
         excess = log_deltas - math.log(self._mechanism.delta * (1 - 2 * _SLACK))
-        if excess[first := int(np.argmax(excess <= 0))] > 0:
+        first = int(np.argmax(excess <= 0))
+        if excess[first] > 0:
             return math.inf
         if first == 0:
             return float(indices[0] * self._spacing)

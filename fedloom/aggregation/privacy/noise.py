@@ -38,7 +38,9 @@ class PrivateQuantile(Quantile):
 
     def __init__(self, initial: float, options: PrivateQuantileTracking, expected: float, seed: int) -> None:
         super().__init__("clipping_radius", initial, options)
-        self._given_noise, self._expected, self._seed = options.count_noise, expected, seed
+        self._given_noise = options.count_noise
+        self._expected = expected
+        self._seed = seed
 
     def count_noise(self, state: State) -> float:
         # The paper's twentieth of the clients would use up all of z in a round of ten.
@@ -57,7 +59,8 @@ class PrivateQuantile(Quantile):
 
     def start(self, state: State, plan: RunPlan) -> None:
         super().start(state, plan)
-        if self.count_noise(state) <= (least := state["noise_multiplier"] / 2):
+        least = state["noise_multiplier"] / 2
+        if self.count_noise(state) <= least:
             raise InputError(
                 f"privacy.adaptive_clipping.count_noise is {self._given_noise:g}, so the count alone would spend "
                 f"the whole budget. It must be above half the noise multiplier, {least:g}."

@@ -69,7 +69,7 @@ class Masking(CountingStage, MeanRule):
     size: int
     seed: int
     always_opens: bool = False
-    """Under central privacy: a round that failed for want of one client would tell that it was missing."""
+    """Whether any number of uploads opens the sum. Under central privacy a failure would tell who was missing."""
     counter = "values_clamped"
 
     def apply(self, task: ClientTask, result: ClientResult) -> None:
@@ -90,10 +90,10 @@ class Masking(CountingStage, MeanRule):
         asked = turnout.asked
         threshold = self._threshold(asked)
         if uploads is not None and threshold > uploads:
+            other_mend = ", or lower aggregation.threshold" if threshold > 2 else ""
             raise InputError(
                 f"aggregation: secure needs {threshold} uploads to open their sum, and a round takes only {uploads}. "
-                "Raise strategy.fraction_of_clients_per_round"
-                + (", or lower aggregation.threshold." if threshold > 2 else ".")
+                f"Raise strategy.fraction_of_clients_per_round{other_mend}."
             )
         if self._degree(asked) > _MANY_NEIGHBOURS and not self.options.neighbours:
             log.warning("Each of %d clients masks with every other, which is slow: try aggregation.neighbours.", asked)
@@ -102,4 +102,7 @@ class Masking(CountingStage, MeanRule):
         return max(min(self.options.neighbours or asked, asked - 1), 0)
 
     def _threshold(self, asked: int) -> int:
-        return 1 if self.always_opens else self.options.threshold or max((self._degree(asked) + 1) // 2 + 1, 2)
+        if self.always_opens:
+            return 1
+        majority = (self._degree(asked) + 1) // 2 + 1
+        return self.options.threshold or max(majority, 2)

@@ -39,10 +39,11 @@ def add_mask(vector: Array, key: bytes, sign: int = 1) -> None:
     cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK_BYTES))).encryptor()
     piece = bytearray(len(_ZEROS) + _BLOCK_BYTES)
     mask = np.frombuffer(piece, "<u8", len(_ZEROS) // 8)
+    operation = np.add if sign > 0 else np.subtract
     for start in range(0, len(vector), len(mask)):
         part = vector[start : start + len(mask)]
         cipher.update_into(_ZEROS[: part.nbytes], piece)
-        (np.add if sign > 0 else np.subtract)(part, mask[: len(part)], out=part)
+        operation(part, mask[: len(part)], out=part)
 
 
 def encrypt(key: bytes, sender: int, message: bytes) -> bytes:

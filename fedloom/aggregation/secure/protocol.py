@@ -39,7 +39,8 @@ class RoundSetup:
     def neighbours(self, client: int) -> list[int]:
         if self.degree >= len(self.ring) - 1:
             return [other for other in self.ring if other != client]
-        side, position = self.degree // 2, self._positions[client]
+        side = self.degree // 2
+        position = self._positions[client]
         return [self.ring[(position + step) % len(self.ring)] for step in range(-side, side + 1) if step]
 
     def is_disconnected(self, survivors: Collection[int]) -> bool:
@@ -51,9 +52,11 @@ class RoundSetup:
 
 def message_bytes(degree: int) -> tuple[int, int]:
     """The bytes that a client with `degree` neighbours receives and sends, besides the model and its update."""
-    keys, shares = 2 * KEY_BYTES, _ID_BYTES + 2 * SHARE_BYTES + TAG_BYTES
+    keys = 2 * KEY_BYTES
+    shares = _ID_BYTES + 2 * SHARE_BYTES + TAG_BYTES
     down = degree * (_ID_BYTES + keys + shares) + degree * _ID_BYTES
-    return down, keys + degree * shares + (degree + 1) * (_ID_BYTES + SHARE_BYTES)
+    up = keys + degree * shares + (degree + 1) * (_ID_BYTES + SHARE_BYTES)
+    return down, up
 
 
 class Participant:
@@ -61,12 +64,15 @@ class Participant:
 
     def __init__(self, client: int, protocol: "MaskingProtocol") -> None:
         setup = protocol.setup
-        self.client, self._protocol = client, protocol
+        self.client = client
+        self._protocol = protocol
         random = stream(setup.seed, "secure sum", setup.round, client)
-        self._mask_keys, self._channel_keys = KeyPair(random.bytes(KEY_BYTES)), KeyPair(random.bytes(KEY_BYTES))
+        self._mask_keys = KeyPair(random.bytes(KEY_BYTES))
+        self._channel_keys = KeyPair(random.bytes(KEY_BYTES))
         self._seed = random.bytes(KEY_BYTES)
         self._secrets = [SharedSecret(each, setup.threshold, random) for each in (self._seed, self._mask_keys.secret)]
-        self.mask_public, self.channel_public = self._mask_keys.public, self._channel_keys.public
+        self.mask_public = self._mask_keys.public
+        self.channel_public = self._channel_keys.public
 
     def mask(self, encoded: Array) -> None:
         """Add the self mask and the pairwise masks to an encoded update, in place."""
@@ -97,7 +103,8 @@ class MaskingProtocol:
 
     def shared_key(self, own: KeyPair, public: bytes) -> bytes:
         """The key that two clients agree on. Both get the same one, so it is computed once."""
-        if (pair := frozenset((own.public, public))) not in self._shared_keys:
+        pair = frozenset((own.public, public))
+        if pair not in self._shared_keys:
             self._shared_keys[pair] = own.agree(public)
         return self._shared_keys[pair]
 
@@ -116,7 +123,8 @@ class MaskingProtocol:
                     add_mask(total, keys.agree(self.participant(other).mask_public), _sign(client, other))
 
     def _reconstruct(self, client: int, holders: list[int], survived: bool) -> bytes:
-        threshold, owner = self.setup.threshold, self.participant(client)
+        threshold = self.setup.threshold
+        owner = self.participant(client)
         if len(holders) < threshold:
             raise NothingToReport(f"{len(holders)} clients hold a share of client {client}'s secret, not {threshold}")
         return reconstruct({each: self.participant(each).reveal(owner, survived) for each in holders[:threshold]})

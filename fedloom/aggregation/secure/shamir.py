@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-SECRET_BYTES, SHARE_BYTES = 32, 33
+SECRET_BYTES = 32
+SHARE_BYTES = 33
 _PRIME = 2**256 + 297
 
 
@@ -20,21 +21,26 @@ class SharedSecret:
         self._coefficients = [*random, int.from_bytes(secret)]
 
     def share(self, holder: int) -> bytes:
-        value = functools.reduce(lambda value, coefficient: value * (holder + 1) + coefficient, self._coefficients)
+        value = 0
+        for coefficient in self._coefficients:
+            value = value * (holder + 1) + coefficient
         return (value % _PRIME).to_bytes(SHARE_BYTES)
 
 
 def reconstruct(shares: Mapping[int, bytes]) -> bytes:
+    """The secret, from enough of its shares by holder."""
     terms = zip(_lagrange(tuple(shares)), map(int.from_bytes, shares.values()), strict=True)
-    return (sum(weight * share for weight, share in terms) % _PRIME).to_bytes(SHARE_BYTES)[-SECRET_BYTES:]
+    secret = sum(weight * share for weight, share in terms) % _PRIME
+    return secret.to_bytes(SHARE_BYTES)[-SECRET_BYTES:]
 
 
 @functools.lru_cache(maxsize=16)
 def _lagrange(holders: tuple[int, ...]) -> list[int]:
     """The Lagrange coefficients: the weight of each holder's share in the polynomial's value at 0."""
-    return [
-        math.prod(other + 1 for other in holders if other != holder)
-        * pow(math.prod(other - holder for other in holders if other != holder), -1, _PRIME)
-        % _PRIME
-        for holder in holders
-    ]
+    coefficients = []
+    for holder in holders:
+        others = [other for other in holders if other != holder]
+        numerator = math.prod(other + 1 for other in others)
+        denominator = math.prod(other - holder for other in others)
+        coefficients.append(numerator * pow(denominator, -1, _PRIME) % _PRIME)
+    return coefficients

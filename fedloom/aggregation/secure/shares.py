@@ -30,7 +30,8 @@ def split(secret: Array, count: int, random: np.random.Generator, max_share_valu
     rest = secret.copy()
     for _ in range(count - 1):
         if max_share_value is None:
-            add_mask(share := np.zeros_like(secret), random.bytes(KEY_BYTES))
+            share = np.zeros_like(secret)
+            add_mask(share, random.bytes(KEY_BYTES))
         else:
             share = random.uniform(-max_share_value, max_share_value, len(secret)).astype(np.float32)
         rest -= share
@@ -51,7 +52,7 @@ class AdditiveShares(CountingStage, AggregationRule):
         return _SharedMean(self, state, round)
 
     def traffic(self, asked: int, down: int, up: int) -> tuple[int, int]:
-        """For each other peer: a share, and a sum of shares."""
+        """The bytes that pass each way between two peers: a share, and a sum of shares."""
         each_way = 2 * self.size * (4 if self.options.max_share_value else BYTES_PER_VALUE)
         return each_way, each_way
 
@@ -79,7 +80,8 @@ class _SharedMean(GatheringAggregator):
             return self._exchange(terms, (term.value for term in terms)) / len(terms)
         self.state[self.rule.counter] += sum(clamp(term.value, options.max_value) for term in terms)
         encoding = FixedPoint.for_range(options.max_value, len(terms))
-        return encoding.decode(self._exchange(terms, (encoding.encode(term.value) for term in terms))) / len(terms)
+        encoded = (encoding.encode(term.value) for term in terms)
+        return encoding.decode(self._exchange(terms, encoded)) / len(terms)
 
     def _exchange(self, terms: Sequence[Term], secrets: Iterator[Array]) -> Array:
         bound = self.rule.options.max_share_value

@@ -26,8 +26,10 @@ class Apfl(Method):
     def train(self, task: LocalTask) -> Weights:
         import torch
 
-        alpha, v = task.state.get("alpha", self.alpha), task.state.get("own", task.weights)
-        model, mixed = task.model(task.weights), task.model(v)
+        alpha = task.state.get("alpha", self.alpha)
+        v = task.state.get("own", task.weights)
+        model = task.model(task.weights)
+        mixed = task.model(v)
         optimizer = task.optimizer(model)
         for inputs, targets in task.batches():
             x = task.weights_of(model)

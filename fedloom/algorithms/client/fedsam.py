@@ -26,14 +26,16 @@ class FedSam(Method):
     def train(self, task: LocalTask) -> nn.Module:
         import torch
 
-        model, probe = task.model(task.weights), task.model(task.weights)
+        model = task.model(task.weights)
+        probe = task.model(task.weights)
         optimizer = task.optimizer(model)
         for inputs, targets in task.batches():
             x = task.weights_of(model)
             with torch.random.fork_rng([]):  # Both passes drop the same units.
                 gradient = task.gradient(model, inputs, targets)
+            e = gradient * (self.rho / (gradient.norm() or 1))
             # The second pass is on a copy, so that BatchNorm's statistics move once.
-            task.load(probe, x + gradient * (self.rho / (gradient.norm() or 1)))
+            task.load(probe, x + e)
             task.gradient(probe, inputs, targets)
             for parameter, uphill in zip(model.parameters(), probe.parameters(), strict=True):
                 parameter.grad = uphill.grad

@@ -39,7 +39,8 @@ class LGFedAvg(Method):
     conflicts = (ON_THE_DENSE_STORE,)
 
     def local_names(self, model: nn.Module, head: frozenset[str]) -> Iterable[str]:
-        return [*body_of(model, head, self.type), *(name for name, _ in model.named_buffers() if name not in head)]
+        buffers = [name for name, _ in model.named_buffers() if name not in head]
+        return [*body_of(model, head, self.type), *buffers]
 
 
 class FedBN(Method):
@@ -53,7 +54,8 @@ class FedBN(Method):
         from torch import nn
 
         norms = nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
-        if names := [name for name, part in model.named_modules() if isinstance(part, norms) and part.state_dict()]:
+        names = [name for name, part in model.named_modules() if isinstance(part, norms) and part.state_dict()]
+        if names:
             return names
         raise InputError(
             "client: FedBN keeps normalization layers local, and the model has none. Add some, or use model.local."
@@ -62,7 +64,8 @@ class FedBN(Method):
 
 def body_of(model: nn.Module, head: frozenset[str], method: str) -> list[str]:
     """The names of the trainable parameters outside the head. There must be some."""
-    if body := [name for name, each in model.named_parameters() if each.requires_grad and name not in head]:
+    body = [name for name, each in model.named_parameters() if each.requires_grad and name not in head]
+    if body:
         return body
     raise InputError(
         f"client: {method} needs a body and a head, but all that the model trains is its head. Add a layer."

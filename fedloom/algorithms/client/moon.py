@@ -37,15 +37,15 @@ class Moon(Method):
     def train(self, task: LocalTask) -> Weights:
         from torch.nn import functional
 
-        others = [
-            task.model(each).eval().requires_grad_(False)
-            for each in (task.weights, task.state.get("last", task.weights))
-        ]
+        global_model = task.model(task.weights).eval().requires_grad_(False)
+        last_model = task.model(task.state.get("last", task.weights)).eval().requires_grad_(False)
 
         def loss(model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
             outputs, features = task.features(model, inputs)
-            near, far = (functional.cosine_similarity(features, task.features(each, inputs)[1]) for each in others)
+            near = functional.cosine_similarity(features, task.features(global_model, inputs)[1])
+            far = functional.cosine_similarity(features, task.features(last_model, inputs)[1])
             return task.loss(outputs, targets) + self.mu * functional.softplus((far - near) / self.temperature).mean()
 
-        task.state["last"] = trained = task.fit(task.weights, loss=loss)
+        trained = task.fit(task.weights, loss=loss)
+        task.state["last"] = trained
         return trained

@@ -26,12 +26,15 @@ class PerFedAvg(Method):
 
     def train(self, task: LocalTask) -> nn.Module:
         model = task.model(task.weights)
-        optimizer, batches = task.optimizer(model), task.batches()
+        optimizer = task.optimizer(model)
+        batches = task.batches()
         for first in batches:
             x = task.weights_of(model)
             task.load(model, x - self.inner_learning_rate * task.gradient(model, *first))
             # All rows serve as both batches, and so does a last batch without a partner.
-            task.gradient(model, *(first if len(first[1]) == task.examples else next(batches, first)))
+            has_all_rows = len(first[1]) == task.examples
+            second = first if has_all_rows else next(batches, first)
+            task.gradient(model, *second)
             task.load(model, x)
             optimizer.step()
         return model

@@ -34,6 +34,8 @@ class BatchedFedAsyncOptions(QuorumOptions):
 
 
 class BatchedFedAsync(BuiltInStrategy):
+    """The server that adds each update as it arrives, discounted by its age."""
+
     options: BatchedFedAsyncOptions
 
     def on_upload(self, server: Server, upload: Upload) -> None:

@@ -30,6 +30,8 @@ class CentralizedOptions(StrategyOptions):
 
 
 class Centralized(Strategy):
+    """The strategy that has one client train on all the rows, and counts no traffic."""
+
     schedule = InRounds(fraction=1.0)
     traits = (REGULAR_ROUNDS, POOLED_DATA)
 

@@ -77,7 +77,8 @@ class OnGraph(Peers):
         for peer, own in trained.items():
             present = (other for other in self.neighbours[peer] if other in trained)
             others = [(trained[other], 1 / (1 + max(degrees[peer], degrees[other]))) for other in present]
-            yield peer, mix(server, [(own, 1 - sum(share for _, share in others)), *others])
+            own_share = 1 - sum(share for _, share in others)
+            yield peer, mix(server, [(own, own_share), *others])
 
     def traffic(self, client: int, down: int, up: int) -> tuple[int, int]:
         # Whole models, never compressed updates: a neighbour does not know the model that an update applies to.
@@ -107,7 +108,10 @@ class AllToAll(Peers):
         average = FlatModel(server.weights + server.aggregate(), buffers.result())
         missing = server.clients - len(trained)
         for peer, own in trained.items():
-            yield peer, mix(server, [(own, missing), (average, len(trained))]) if missing else average
+            if missing:
+                yield peer, mix(server, [(own, missing), (average, len(trained))])
+            else:
+                yield peer, average
 
     def traffic(self, client: int, down: int, up: int) -> tuple[int, int]:
         return self.others * up, self.others * up

@@ -50,6 +50,8 @@ class FedAsyncOptions(SelectingOptions, ParticipantOptions):
 
 
 class FedAsync(BuiltInStrategy):
+    """The server that mixes each client's model into its own as it arrives."""
+
     options: FedAsyncOptions
 
     def on_upload(self, server: Server, upload: Upload) -> None:

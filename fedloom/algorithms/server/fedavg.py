@@ -22,6 +22,6 @@ class FedAvgOptions(AveragingOptions):
 
 
 class FedAvg(Strategy):
-    """The default hooks are FedAvg as they are."""
+    """The server that steps by the mean update, as the default hooks do."""
 
     traits = (REGULAR_ROUNDS, *FedAvgOptions.traits)

@@ -51,6 +51,8 @@ class FedBuffOptions(SelectingOptions, ParticipantOptions):
 
 
 class FedBuff(BuiltInStrategy):
+    """The server that steps by the plain mean of a buffer of updates, each discounted by its age."""
+
     options: FedBuffOptions
 
     def weight(self, server: Server, client: int) -> float:

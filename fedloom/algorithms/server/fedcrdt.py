@@ -33,6 +33,8 @@ class FedCrdtOptions(QuorumOptions):
 
 
 class FedCrdt(BuiltInStrategy):
+    """The server that keeps an average for each open round, and mends the model when a late upload changes one."""
+
     options: FedCrdtOptions
 
     def __init__(self, options: FedCrdtOptions) -> None:
@@ -44,7 +46,8 @@ class FedCrdt(BuiltInStrategy):
         """The coefficient of each closed round's A_r in w."""
 
     def on_upload(self, server: Server, upload: Upload) -> None:
-        round, weights = upload.sent_round, upload.weights
+        round = upload.sent_round
+        weights = upload.weights
         weight = upload.weight * (1 + upload.staleness) ** -self.options.a
         average, total = self.averages.get(round, (weights, 0.0))
         change = weight / (total + weight) * (weights - average)
@@ -57,6 +60,8 @@ class FedCrdt(BuiltInStrategy):
         if server.round in self.averages:
             average, _ = self.averages[server.round]
             server.step(alpha * (average - server.weights))
-            self.shares = {round: (1 - alpha) * share for round, share in self.shares.items()} | {server.round: alpha}
+            self.shares = {round: (1 - alpha) * share for round, share in self.shares.items()}
+            self.shares[server.round] = alpha
         for round in self.averages.keys() - server.open_rounds():
-            del self.averages[round], self.shares[round]
+            del self.averages[round]
+            del self.shares[round]

@@ -49,6 +49,8 @@ class FedDFOptions(AveragingOptions):
 
 
 class FedDF(BuiltInStrategy):
+    """The server that distils the ensemble of a round's models into their mean."""
+
     options: FedDFOptions
 
     def __init__(self, options: FedDFOptions) -> None:

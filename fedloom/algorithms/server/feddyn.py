@@ -52,10 +52,13 @@ class FedDynOptions(DeadlineOptions):
 
 @dataclass
 class FedDynClient(Client):
+    """The client that trains with a pull towards w − h_k, and keeps h_k."""
+
     alpha: float
 
     def train(self, task: LocalTask) -> Weights:
-        w, h = task.weights, task.state.get("h")
+        w = task.weights
+        h = task.state.get("h")
         centre = w if h is None else w - h
         x = task.fit(w, toward=centre, strength=self.alpha)
         task.state["h"] = x - centre  # which is h + Δ
@@ -63,6 +66,8 @@ class FedDynClient(Client):
 
 
 class FedDyn(BuiltInStrategy):
+    """The server that steps by the mean update plus h, which is the mean of the clients' h_k."""
+
     options: FedDynOptions
 
     def make_client(self) -> Client:

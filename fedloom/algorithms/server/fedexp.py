@@ -31,6 +31,8 @@ class FedExpOptions(DeadlineOptions):
 
 
 class FedExp(BuiltInStrategy):
+    """The server that lengthens its step by how much the updates disagree."""
+
     options: FedExpOptions
     extrapolation = 1.0
 
@@ -39,7 +41,8 @@ class FedExp(BuiltInStrategy):
         server.sums["squares"] += upload.weight * l2_norm(upload.delta) ** 2
 
     def on_round_end(self, server: Server) -> None:
-        mean, mean_square = server.aggregate(), server.sums["squares"] / server.added_weight
+        mean = server.aggregate()
+        mean_square = server.sums["squares"] / server.added_weight
         margin = server.added_uploads * self.options.epsilon
         self.extrapolation = max(1.0, mean_square / (2 * (l2_norm(mean) ** 2 + margin)))
         server.step(self.extrapolation * mean)

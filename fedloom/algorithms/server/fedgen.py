@@ -63,6 +63,8 @@ class FedGenOptions(AveragingOptions):
 
 
 class FedGen(BuiltInStrategy):
+    """The server that averages as FedAvg does, and trains the generator against the clients' heads."""
+
     options: FedGenOptions
 
     def make_client(self) -> Client:
@@ -74,7 +76,7 @@ class FedGen(BuiltInStrategy):
         self.generator = _generator_for(server, server.model(server.weights))
         self.optimizer = torch.optim.Adam(self.generator.parameters())
         self.classes: Tensor | None = None
-        """Those that the generator last trained on."""
+        """The classes that the generator last trained on."""
 
     def assign(self, server: Server, client: int) -> Model:
         if self.classes is not None:
@@ -112,6 +114,8 @@ class FedGen(BuiltInStrategy):
 
 @dataclass
 class FedGenClient(Client):
+    """The client that also trains on generated features, and sends its counts by class."""
+
     options: FedGenOptions
 
     def train(self, task: LocalTask) -> Weights:

@@ -39,19 +39,25 @@ class FedNovaOptions(DeadlineOptions):
 
 
 class FedNova(BuiltInStrategy):
+    """The server that divides each update by its effective steps, and multiplies the mean by their mean."""
+
     def on_upload(self, server: Server, upload: Upload) -> None:
         steps = _effective_steps(upload, server.train_options)
         server.add(upload, scale=1 / steps)
         server.sums["steps"] += upload.weight * steps
 
     def on_round_end(self, server: Server) -> None:
-        server.step(server.aggregate() * (server.sums["steps"] / server.added_weight))
+        mean_per_step = server.aggregate()
+        mean_steps = server.sums["steps"] / server.added_weight
+        server.step(mean_per_step * mean_steps)
 
 
 def _effective_steps(upload: Upload, train: TrainOptions) -> float:
-    """a_k: how far, in learning rates, the client's optimizer would go if every gradient were 1."""
-    sgd, distance, velocity = train.optimizer, 0.0, 0.0
+    """The paper's a_k: how far, in learning rates, the client's optimizer would go if every gradient were 1."""
+    sgd = train.optimizer
     assert isinstance(sgd, Sgd)  # Any other was refused on loading.
+    distance = 0.0
+    velocity = 0.0
     for _ in range(upload.steps):
         gradient = 1 - train.proximal_mu * upload.learning_rate * distance
         velocity = sgd.momentum * velocity + gradient

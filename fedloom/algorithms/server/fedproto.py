@@ -56,6 +56,8 @@ class FedProtoOptions(DeadlineOptions):
 
 @dataclass
 class FedProtoClient(Client):
+    """The client that pulls its features towards the server's prototypes, and sends its own."""
+
     regularization: float
 
     def local_names(self, model: nn.Module, head: frozenset[str]) -> list[str]:
@@ -87,6 +89,8 @@ def _send_prototypes(task: LocalTask, model: nn.Module) -> None:
 
 
 class FedProto(BuiltInStrategy):
+    """The server that averages the clients' prototypes by class, and has no model to step."""
+
     options: FedProtoOptions
 
     def make_client(self) -> Client:
@@ -94,17 +98,19 @@ class FedProto(BuiltInStrategy):
 
     def on_start(self, server: Server) -> None:
         self.prototypes: dict[int, Array] = {}
-        """By class. One that no client of a round has stays as it was."""
+        """Each class's prototype. That of a class which no client of a round has stays as it was."""
 
     def assign(self, server: Server, client: int) -> Array:
         if self.prototypes:
-            classes, prototypes = np.array([*self.prototypes], np.int32), np.stack([*self.prototypes.values()])
+            classes = np.array([*self.prototypes], np.int32)
+            prototypes = np.stack([*self.prototypes.values()])
             server.send(client, classes=classes, prototypes=prototypes)
         return server.weights
 
     def on_upload(self, server: Server, upload: Upload) -> None:
-        classes, counts, prototypes = (upload.arrays[name] for name in ("classes", "counts", "prototypes"))
-        for label, count, prototype in zip(classes.tolist(), counts.tolist(), prototypes, strict=True):
+        classes = upload.arrays["classes"].tolist()
+        counts = upload.arrays["counts"].tolist()
+        for label, count, prototype in zip(classes, counts, upload.arrays["prototypes"], strict=True):
             server.sums[label] += count * np.append(prototype, 1)  # The last entry adds up the counts.
 
     def on_round_end(self, server: Server) -> None:

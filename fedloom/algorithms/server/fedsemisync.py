@@ -29,6 +29,8 @@ class FedSemiSyncOptions(QuorumOptions):
 
 
 class FedSemiSync(BuiltInStrategy):
+    """The server that adds each update as it arrives, weighted by its age and its client's size."""
+
     options: FedSemiSyncOptions
 
     def on_upload(self, server: Server, upload: Upload) -> None:

@@ -46,6 +46,8 @@ class FLTrustOptions(AveragingOptions):
 
 
 class FLTrust(BuiltInStrategy):
+    """The server that trains an update of its own, and weights the others by their agreement with it."""
+
     def __init__(self, options: FLTrustOptions) -> None:
         super().__init__(options)
         self.server_train = options.train

@@ -54,6 +54,8 @@ class IfcaOptions(DeadlineOptions):
 
 
 class IfcaClient(Client):
+    """The client that trains the cluster's model with the least loss on its rows, and says which that was."""
+
     def train(self, task: LocalTask) -> Weights:
         cluster, start = _best_cluster(task)
         task.send(cluster=np.int32(cluster))
@@ -65,12 +67,16 @@ class IfcaClient(Client):
 
 
 def _best_cluster(task: LocalTask) -> tuple[int, Weights]:
+    """The cluster whose model has the least loss on the client's rows, and that model."""
     models = list(map(task.unflatten, task.received["weights"], task.received["buffers"]))
-    best = int(np.nan_to_num([task.mean_loss(model) for model in models], nan=math.inf).argmin())
+    losses = [task.mean_loss(model) for model in models]
+    best = int(np.nan_to_num(losses, nan=math.inf).argmin())
     return best, models[best]
 
 
 class Ifca(BuiltInStrategy):
+    """The server that keeps a model for each cluster, and averages the updates of each apart."""
+
     options: IfcaOptions
 
     def make_client(self) -> Client:
@@ -97,10 +103,13 @@ class Ifca(BuiltInStrategy):
         cluster = int(upload.arrays["cluster"])
         server.sums["weight", cluster] += upload.weight
         server.sums["updates", cluster] += upload.weight * upload.delta
-        server.sums.setdefault(("buffers", cluster), BufferMean(server.is_counter)).add(upload.buffers, upload.weight)
+        buffers = server.sums.setdefault(("buffers", cluster), BufferMean(server.is_counter))
+        buffers.add(upload.buffers, upload.weight)
 
     def on_round_end(self, server: Server) -> None:
-        self.weights, self.buffers = self.weights.copy(), self.buffers.copy()  # Tasks in flight hold the old ones.
+        # Tasks in flight hold the old arrays.
+        self.weights = self.weights.copy()
+        self.buffers = self.buffers.copy()
         totals = [server.sums["weight", cluster] for cluster in range(self.options.clusters)]
         for cluster in np.flatnonzero(totals):
             self.weights[cluster] += server.sums["updates", cluster] / totals[cluster]

@@ -45,7 +45,7 @@ class LiFedAvgOptions(RoundOptions):
 
 @dataclass(frozen=True)
 class ByWeight(InRounds):
-    """Draw the free clients in proportion to their weights, with replacement."""
+    """The schedule that draws the free clients in proportion to their weights, with replacement."""
 
     cumulative_weights: Array = field(kw_only=True, compare=False)
 
@@ -61,6 +61,8 @@ class ByWeight(InRounds):
 
 
 class SchemeI(BuiltInStrategy):
+    """The server that draws clients by size, and takes the plain mean."""
+
     schedule: InRounds
 
     def on_start(self, server: Server) -> None:
@@ -75,6 +77,8 @@ class SchemeI(BuiltInStrategy):
 
 
 class SchemeII(BuiltInStrategy):
+    """The server that draws clients uniformly, and weights each by its share of all the examples."""
+
     options: LiFedAvgOptions
 
     def on_round_end(self, server: Server) -> None:

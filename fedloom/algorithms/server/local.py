@@ -33,6 +33,8 @@ class LocalOptions(ParticipantOptions):
 
 
 class Local(Peers):
+    """The strategy of peers that never exchange anything."""
+
     leads_with_own_models = True
 
     def traffic(self, client: int, down: int, up: int) -> tuple[int, int]:

@@ -60,7 +60,7 @@ class StrategyOptions(Options):
     def build(self) -> Strategy: ...
 
     def build_selection(self) -> Selection | None:
-        """What chooses its clients, unless they are drawn uniformly."""
+        """The selection that chooses the strategy's clients, or None if they are drawn uniformly."""
         return None
 
     @property
@@ -135,7 +135,7 @@ class RoundOptions(SelectingOptions, ParticipantOptions):
 
 
 class DeadlineOptions(RoundOptions):
-    """Rounds that need not wait for their slowest clients."""
+    """The options of a strategy whose rounds need not wait for their slowest clients."""
 
     over_selection: float = Field(
         1.0, ge=1, description="Ask this many times the clients needed, such as 1.3, and keep the first to reply."
@@ -162,7 +162,7 @@ class AveragingOptions(DeadlineOptions):
 
 
 class QuorumOptions(SelectingOptions, ParticipantOptions):
-    """Rounds that end when some of their clients have replied, as in M. Kjær's federer."""
+    """The options of a strategy whose rounds end when some clients have replied, as in M. Kjær's federer."""
 
     number_clients_per_round: int = Field(10, ge=1, description="m: how many free clients each round asks.")
     round_end_fraction: float = Field(0.5, gt=0, le=1, description="A round ends when this share of them has replied.")
@@ -190,8 +190,11 @@ class Staleness(Options):
     @model_validator(mode="before")
     @classmethod
     def _defaults_follow_type(cls, value: Any) -> Any:
-        value = {"type": value} if isinstance(value, str) else value
-        return {"a": _HINGE_SLOPE, **value} if isinstance(value, dict) and value.get("type") == "hinge" else value
+        if isinstance(value, str):
+            value = {"type": value}
+        if isinstance(value, dict) and value.get("type") == "hinge":
+            return {"a": _HINGE_SLOPE, **value}
+        return value
 
     def unused(self) -> Iterator[Unused]:
         if self.type != "hinge":

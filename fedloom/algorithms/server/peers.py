@@ -55,7 +55,9 @@ class Peers(BuiltInStrategy):
 
 def mix(server: Server, models: Iterable[tuple[FlatModel, float]]) -> FlatModel:
     """The weighted mean of some models."""
-    weights, buffers, total = np.zeros(server.weights.shape), BufferMean(server.is_counter), 0.0
+    weights = np.zeros(server.weights.shape)
+    buffers = BufferMean(server.is_counter)
+    total = 0.0
     for model, share in models:
         weights += share * model.weights
         buffers.add(model.buffers, share)

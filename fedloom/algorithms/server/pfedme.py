@@ -44,12 +44,17 @@ class PFedMeOptions(DeadlineOptions):
 
 @dataclass
 class PFedMeClient(Client):
+    """The client that fits θ on each batch, and then moves x towards it."""
+
     options: PFedMeOptions
 
     def train(self, task: LocalTask) -> nn.Module:
-        strength, inner_rate = self.options.regularization, self.options.inner_learning_rate
-        x = theta = task.weights
-        local, personal = task.model(x), task.model(theta)
+        strength = self.options.regularization
+        inner_rate = self.options.inner_learning_rate
+        x = task.weights
+        theta = task.weights
+        local = task.model(x)
+        personal = task.model(theta)
         optimizer = task.optimizer(local)
         for batch in task.batches():
             for _ in range(self.options.inner_steps):
@@ -68,6 +73,8 @@ class PFedMeClient(Client):
 
 
 class PFedMe(BuiltInStrategy):
+    """The server that steps by β times the mean update."""
+
     options: PFedMeOptions
 
     def make_client(self) -> Client:

@@ -55,14 +55,19 @@ class QFedAvgOptions(DeadlineOptions):
 
 
 class QFedAvgClient(Client):
+    """The client that sends its loss at the global model, and then trains as usual."""
+
     def train(self, task: LocalTask) -> Weights:
-        if (loss := task.mean_loss(task.weights)) < 0:
+        loss = task.mean_loss(task.weights)
+        if loss < 0:
             raise InputError(f"qFedAvg takes powers of the loss, and client {task.client}'s is negative: {loss:g}.")
         task.send(loss=np.float32(loss))
         return task.fit(task.weights)
 
 
 class QFedAvg(BuiltInStrategy):
+    """The server that weights each update by a power of its client's loss."""
+
     options: QFedAvgOptions
 
     def make_client(self) -> Client:
@@ -72,7 +77,9 @@ class QFedAvg(BuiltInStrategy):
         return 1.0
 
     def on_upload(self, server: Server, upload: Upload) -> None:
-        q, loss, rate = self.options.q, np.float64(upload.arrays["loss"]) + 1e-10, upload.learning_rate
+        q = self.options.q
+        loss = np.float64(upload.arrays["loss"]) + 1e-10
+        rate = upload.learning_rate
         curvature = q * l2_norm(upload.delta) ** 2 / (rate * loss) if rate else 0.0
         # In float64, since a power of a loss soon leaves float32's range.
         server.sums["updates"] += loss**q * upload.delta.astype(np.float64)

@@ -48,6 +48,8 @@ class ScaffoldOptions(DeadlineOptions):
 
 
 class Scaffold(BuiltInStrategy):
+    """The server that keeps c and every client's c_k, and sends their difference as a correction."""
+
     def on_start(self, server: Server) -> None:
         self.variate = np.zeros_like(server.weights)
 
@@ -56,7 +58,8 @@ class Scaffold(BuiltInStrategy):
 
     def on_upload(self, server: Server, upload: Upload) -> None:
         server.add(upload)
-        if distance := upload.steps * upload.learning_rate:
+        distance = upload.steps * upload.learning_rate
+        if distance:
             # c_k⁺ − c_k
             server.sums[upload.client] = on_disk_if_large(-self.variate - upload.delta / distance)
 

@@ -24,7 +24,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def clients_to_send(self, clock: Clock) -> list[int]:
-        """Who is sent a task now. Called as a round opens, and after every event that does not end it."""
+        """The clients to send a task now. It is called as a round opens, and after every event that does not end it."""
 
     @abstractmethod
     def usual_uploads(self, clients: int) -> int:
@@ -42,7 +42,7 @@ class Schedule(ABC):
         return True
 
     def expected(self, clock: Clock, untrained: list[ClientTask]) -> list[ClientTask]:
-        """Those of these tasks, given in order of arrival, whose uploads will be needed."""
+        """The tasks whose uploads will be needed, among the `untrained` ones, which come in order of arrival."""
         return untrained
 
     @property
@@ -52,7 +52,7 @@ class Schedule(ABC):
 
     @property
     def fewest_uploads(self) -> int:
-        """With fewer usable uploads than this, a round is skipped."""
+        """The fewest usable uploads with which a round is not skipped."""
         return 1
 
     @property
@@ -97,7 +97,14 @@ class AskingOnce(Schedule):
 
 @dataclass(frozen=True)
 class InRounds(AskingOnce):
-    """Ask a fraction of the clients, and wait for them all. An upload from an earlier round is discarded."""
+    """The schedule that asks a share of the clients, and waits for them. An earlier round's upload is discarded.
+
+    Attributes:
+        fraction: The share of all clients that a round needs.
+        over_selection: A round asks this many times the clients that it needs, and keeps the first to reply.
+        deadline_ms: A round ends after this long, whoever is missing.
+        min_participants: With fewer clients available, a round waits; with fewer uploads, it is skipped.
+    """
 
     fraction: float = 0.1
     over_selection: float = 1.0
@@ -122,9 +129,9 @@ class InRounds(AskingOnce):
         round = clock.round
         if round.started_us is None:
             return False
-        if round.fresh_uploads == round.expected_uploads or (
-            self.over_selection > 1 and round.fresh_uploads >= self.needed(clock)
-        ):
+        if round.fresh_uploads == round.expected_uploads:
+            return True
+        if self.over_selection > 1 and round.fresh_uploads >= self.needed(clock):
             return True
         deadline = self._deadline_us(clock)
         return deadline is not None and deadline <= clock.now_us and not clock.upload_is_due
@@ -137,8 +144,12 @@ class InRounds(AskingOnce):
 
     def expected(self, clock: Clock, untrained: list[ClientTask]) -> list[ClientTask]:
         deadline = self._deadline_us(clock)
-        in_time = [task for task in untrained if self.accepts(task, clock) and task.due_us <= (deadline or task.due_us)]
-        return in_time[: self.needed(clock) - clock.round.fresh_uploads] if self.over_selection > 1 else in_time
+        wanted = [task for task in untrained if self.accepts(task, clock)]
+        if deadline:
+            wanted = [task for task in wanted if task.due_us <= deadline]
+        if self.over_selection > 1:
+            return wanted[: self.needed(clock) - clock.round.fresh_uploads]
+        return wanted
 
     @property
     def waits_for_all(self) -> bool:
@@ -158,7 +169,8 @@ class InRounds(AskingOnce):
             )
         if self.deadline_ms is None:
             return
-        deadline_us, everyone = microseconds(self.deadline_ms), range(clock.clients)
+        deadline_us = microseconds(self.deadline_ms)
+        everyone = range(clock.clients)
         in_time = (client for client in everyone if duration_us(client) <= deadline_us)
         if len(list(itertools.islice(in_time, self.min_participants))) < self.min_participants:
             needed_us = heapq.nsmallest(self.min_participants, map(duration_us, everyone))[-1]
@@ -175,7 +187,7 @@ class InRounds(AskingOnce):
 
 @dataclass(frozen=True)
 class ByPoisson(InRounds):
-    """Each client joins a round on its own, with probability `fraction`; a round of nobody still steps."""
+    """The schedule in which each client joins a round with probability `fraction`. A round of nobody still steps."""
 
     def choose(self, clock: Clock) -> list[int]:
         return clock.select(int(clock.random().binomial(clock.free(), self.fraction)))
@@ -187,7 +199,13 @@ class ByPoisson(InRounds):
 
 @dataclass(frozen=True)
 class ByQuorum(AskingOnce):
-    """Ask some clients, and move on when a fraction has replied. Late uploads are applied as they come."""
+    """The schedule that asks some clients, and moves on when a share has replied. Late uploads count as they come.
+
+    Attributes:
+        clients: How many free clients each round asks.
+        fraction: The share of those whose replies end the round.
+        min_participants: With fewer clients available, a round waits.
+    """
 
     clients: int = 10
     fraction: float = 0.5
@@ -218,7 +236,12 @@ class ByQuorum(AskingOnce):
 
 @dataclass(frozen=True)
 class OnTick(Schedule):
-    """Send one free client a task at every tick. Each usable upload is a round."""
+    """The schedule that sends one free client a task at every tick. Each usable upload is a round.
+
+    Attributes:
+        period_ms: The simulated time between two ticks.
+        min_participants: With fewer clients available, nobody is sent a task.
+    """
 
     period_ms: float = 100.0
 
@@ -248,7 +271,13 @@ class OnTick(Schedule):
 
 @dataclass(frozen=True)
 class Always(Schedule):
-    """Keep `concurrency` clients busy. A round is `uploads_per_round` usable uploads."""
+    """The schedule that sends a new task as soon as one ends.
+
+    Attributes:
+        concurrency: How many clients are kept busy.
+        uploads_per_round: How many usable uploads end a round.
+        min_participants: With fewer clients available, nobody is sent a task.
+    """
 
     concurrency: int = 10
     uploads_per_round: int = 1

@@ -18,17 +18,24 @@ class Pool:
     """The clients that could be sent a task now: those that are available and not busy.
 
     `client in pool` and `len(pool)` work. Only `clients` takes time in proportion to the population.
+
+    Attributes:
+        round: The current round's number.
+        time_s: The simulated time.
+        examples: Every client's number of training rows, be it in the pool or not.
+        uploads_applied: How many of every client's uploads the earlier rounds have applied.
     """
 
     def __init__(
         self, clock: Clock, duration_us: Callable[[int], int], losses: Callable[[list[int]], list[float]]
     ) -> None:
-        self._clock, self._duration_us, self._losses = clock, duration_us, losses
-        self.round, self.time_s = clock.round.number, clock.now_us / 1e6
+        self._clock = clock
+        self._duration_us = duration_us
+        self._losses = losses
+        self.round = clock.round.number
+        self.time_s = clock.now_us / 1e6
         self.examples = read_only(clock.examples.view())
-        """Every client's number of training rows, be it in the pool or not."""
         self.uploads_applied = read_only(clock.state.applied.view())
-        """How many of every client's uploads the earlier rounds have applied."""
 
     def __len__(self) -> int:
         return self._clock.free()
@@ -37,23 +44,23 @@ class Pool:
         return isinstance(client, int | np.integer) and self._clock.is_free(int(client))
 
     def clients(self) -> Array:
-        """All of them, in order."""
+        """The numbers of all the pool's clients, in order."""
         return self._clock.free_clients()
 
     def uniform(self, count: int) -> list[int]:
-        """Up to `count` of them, each as likely as any other."""
+        """Draw up to `count` clients of the pool, each as likely as any other."""
         return self._clock.draw(count)
 
     def by_size(self, count: int) -> list[int]:
-        """Up to `count` of them, drawn one after another in proportion to their examples."""
+        """Draw up to `count` clients of the pool, one after another in proportion to their examples."""
         return self._clock.draw_by_size(count)
 
     def losses(self, clients: Iterable[int]) -> list[float]:
-        """Ask these clients for the global model's mean loss on their training rows. Each downloads the model."""
+        """Ask these `clients` for the global model's mean loss on their training rows. Each downloads the model."""
         return self._losses(self._checked(clients))
 
     def duration_s(self, client: int) -> float:
-        """How long the client's task would take, with the work that `train` gives."""
+        """How long a task of the `client` would take, with the work that `train` gives."""
         return self._duration_us(client) / 1e6
 
     def random(self) -> np.random.Generator:
@@ -73,7 +80,7 @@ class Selection:
     """A way to choose clients. Override `choose`. Its attributes are checkpointed, as a strategy's are."""
 
     def choose(self, pool: Pool, count: int) -> Iterable[int]:
-        """From one to `count` different clients of the pool, which holds at least that many."""
+        """Return from one to `count` different clients of the `pool`, which holds at least that many."""
         return pool.uniform(count)
 
 
@@ -118,7 +125,8 @@ class PowerOfChoice(Options, Selection):
         candidates = pool.by_size(max(self.candidates or 2 * count, count))
         # A client whose loss is not finite comes last, since its upload would only be rejected.
         losses = [loss if math.isfinite(loss) else -math.inf for loss in pool.losses(candidates)]
-        return sorted(candidates, key=dict(zip(candidates, losses, strict=True)).__getitem__, reverse=True)[:count]
+        loss_of = dict(zip(candidates, losses, strict=True))
+        return sorted(candidates, key=loss_of.__getitem__, reverse=True)[:count]
 
 
 class PythonSelection(Python):

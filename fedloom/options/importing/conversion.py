@@ -1,4 +1,4 @@
-"""Recognises which tool's options a file holds, and converts them."""
+"""Recognising which tool's options a file holds, and converting them."""
 
 import functools
 import operator

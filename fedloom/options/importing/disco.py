@@ -1,4 +1,4 @@
-"""Converts the training information of DISCO (EPFL)."""
+"""The conversion of the training information of DISCO (EPFL)."""
 
 from typing import Any
 
@@ -15,10 +15,12 @@ _MAX_SHARE_VALUE = 100
 
 
 def convert(fields: Fields, notes: list[str]) -> dict[str, Any]:
-    epochs, per_round = fields.require("epochs", int), fields.require("roundDuration", int)
+    epochs = fields.require("epochs", int)
+    per_round = fields.require("roundDuration", int)
     if per_round < 1 or epochs % per_round:
         raise InputError(f"epochs is {epochs}, which is no whole number of rounds of roundDuration {per_round}.")
-    source, scheme = _source(fields, notes), fields.one_of("scheme", "federated", "decentralized", "local")
+    source = _source(fields, notes)
+    scheme = fields.one_of("scheme", "federated", "decentralized", "local")
     model = _MODELS[source["type"]]
     if "tensorBackend" in fields:
         fields.one_of("tensorBackend", "tfjs", "gpt")
@@ -61,7 +63,8 @@ def _source(fields: Fields, notes: list[str]) -> dict[str, Any]:
             "output_column": fields.require("outputColumn", str),
         }
         return source | columns
-    if (tokenizer := fields.require("tokenizer", str)) == "Xenova/gpt2":
+    tokenizer = fields.require("tokenizer", str)
+    if tokenizer == "Xenova/gpt2":
         tokenizer = "openai-community/gpt2"
         notes.append(f"The tokenizer Xenova/gpt2 becomes {tokenizer}, which has the same vocabulary.")
     return source | {"tokenizer": tokenizer, "context_length": fields.require("contextLength", int)}
@@ -99,7 +102,8 @@ def _privacy(fields: Fields, notes: list[str]) -> dict[str, Any]:
     privacy = fields.section("privacy").optional(
         clipping_radius=("clippingRadius", float), noise_scale=("noiseScale", float)
     )
-    if (scale := privacy.get("noise_scale")) is not None:
+    scale = privacy.get("noise_scale")
+    if scale is not None:
         if scale < 0:
             raise InputError(f"privacy.noiseScale should be at least 0, not {scale}.")
         privacy["noise_scale"] = float(as_written(scale) ** 2)

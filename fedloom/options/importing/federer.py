@@ -1,4 +1,4 @@
-"""Converts the coordinator options of federer (M. Kjær, EPFL)."""
+"""The conversion of the coordinator options of federer (M. Kjær, EPFL)."""
 
 from typing import Any
 
@@ -36,7 +36,8 @@ def convert(fields: Fields, notes: list[str]) -> dict[str, Any]:
             notes.append("Delays are simulated, not slept, and add to devices.ms_per_example of training time.")
     if fields.skip("logging"):
         notes.append("logging is left out: use --log-level, --log-file, --worker-log-level and --worker-log-file.")
-    if always_on := [key for key in ("tensorflowVerbosity", "instrument", "debug") if fields.skip(key)]:
+    always_on = [key for key in ("tensorflowVerbosity", "instrument", "debug") if fields.skip(key)]
+    if always_on:
         notes.append(
             f"Left out, since timings and the data's distribution are always recorded: {', '.join(always_on)}."
         )

@@ -25,7 +25,8 @@ class Fields:
     def __init__(self, values: Any, prefix: str = "") -> None:
         if not isinstance(values, Mapping):
             raise InputError(f"{prefix.rstrip('.')} should be an object, not {values!r}.")
-        self._values, self._prefix = {key: value for key, value in values.items() if value is not None}, prefix
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._prefix = prefix
         self._read: dict[str, list[Fields]] = {}
 
     def __contains__(self, key: str) -> bool:
@@ -35,7 +36,8 @@ class Fields:
         if key not in self:
             raise InputError(f"{self._prefix}{key} is missing.")
         value = self._values[key]
-        value = int(value) if isinstance(value, float) and kind is int and value.is_integer() else value
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if type(value) is not kind and not (kind is float and type(value) is int):
             raise InputError(f"{self._prefix}{key} should be {_TYPE_NAMES[kind]}, not {value!r}.")
         self._read[key] = []
@@ -47,7 +49,8 @@ class Fields:
 
     def one_of(self, key: str, *choices: str) -> str:
         value = self.require(key, str)
-        if not (match := next((choice for choice in choices if choice.lower() == value.lower()), None)):
+        match = next((choice for choice in choices if choice.lower() == value.lower()), None)
+        if not match:
             raise InputError(f"{self._prefix}{key}: there is no '{value}'. {suggestion(value, choices)}")
         return match
 
@@ -65,7 +68,8 @@ class Fields:
         if isinstance(self._values.get(key), str):
             return self.one_of(key, *choices), Fields({}, f"{self._prefix}{key}.")
         section = self.section(key)
-        return section.one_of("name" if "name" in section and "type" not in section else "type", *choices), section
+        tag_key = "name" if "name" in section and "type" not in section else "type"
+        return section.one_of(tag_key, *choices), section
 
     def skip(self, key: str) -> bool:
         """Mark a field as dealt with, and say whether it was given."""
