@@ -11,6 +11,11 @@ BUFFERED = {"strategy": {"type": "FedBuff", "concurrency": 5, "buffer_size": 3}}
 SAMPLED = {"strategy.fraction_of_clients_per_round": 0.7}
 LOCAL, ADAPTIVE = composition.STAGES["local"], composition.STAGES["adaptive"]
 TOP_K = {"update.compression": {"type": "top_k", "fraction": 0.3}}
+BESIDE = {
+    "FedDF": {"data.server.examples": 12, "strategy.train.steps": 2},
+    "FLTrust": {"data.server.examples": 12},
+    "FedGen": {"strategy.generator_steps": 2},
+}
 
 CASES = {
     "local": LOCAL,
@@ -64,6 +69,7 @@ def test_whatever_the_table_allows_runs_and_takes_effect(strategy):
     rounds = 12 if strategy == "FedAsync" else 2
     options = composition.STRATEGIES[strategy] | {"stop.rounds": rounds, "evaluation.every": 99}
     options["devices.ms_per_example"] = 30  # So that asynchronous tasks overlap, and attackers have somebody to see.
+    options |= BESIDE.get(strategy, {})
 
     def outcome(stage):
         result = run(options | stage, sizes=[12] * 10)

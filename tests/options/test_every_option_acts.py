@@ -50,6 +50,7 @@ CANNOT_UNDER = {
     ("Decentralized", "aggregation.weighting"): "likewise",
     ("FedDyn", "aggregation.weighting"): "likewise",
     ("qFedAvg", "aggregation.weighting"): "likewise",
+    ("python", "strategy.train"): "the user's strategy may train on the server, and this one does not",
     ("python", "model.head"): "the user's client may read it, and this one does not",
 }
 # Values for the options whose type does not suggest one.
@@ -80,6 +81,10 @@ TYPES = {
     "strategy: BatchedFedAsync": {"number_clients_per_round": 4},
     "strategy: FedSemiSync": {"number_clients_per_round": 4},
     "strategy: FedCRDT": {"number_clients_per_round": 4},
+    "strategy: FedDF": {"train": {"steps": 3, "batch_size": 4, "optimizer": {"learning_rate": 0.1}}},
+    "strategy: FLTrust": {"train": {"steps": 3, "batch_size": 4}},
+    "strategy: FedGen": {"generator_steps": 2, "generator_learning_rate": 0.01, "generated_batch_size": 4},
+    "attack: python": {"factory": "fedloom.aggregation.attacks.options:SignFlip"},
     "client: python": {"factory": "fedloom:Client"},
     "strategy.staleness: hinge": {"b": 1},
     "strategy.topology: edge_list": {"edges": [[peer, peer + 1] for peer in range(5)]},
@@ -106,6 +111,7 @@ BASE = {
     "data": {
         "source": {"type": "python", "factory": "tests.tiny:blobs", "args": {"sizes": [4, 9, 5, 8, 6, 7]}},
         "test_set": "matched",
+        "server": {"source": {"type": "python", "factory": "tests.tiny:blobs", "args": {"sizes": [12]}}},
     },
     "model": {"type": "mlp", "hidden": [4]},
     "train": {"steps": 2, "batch_size": 3},
@@ -123,6 +129,9 @@ BESIDE = {
     "strategy: FedExP": {"train.batch_size": 1, "train.optimizer.learning_rate": 1},
     "client: PerFedAvg": {"train.steps": 4},
     "client: FedBN": {"model": {"type": "python", "factory": "tests.tiny:normalized"}, "train.batch_size": "full"},
+    "strategy: FedGen": {"stop.rounds": 3, "devices.ms_per_example": 0.1},
+    "strategy.train.optimizer": {"strategy": {"type": "FLTrust", **TYPES["strategy: FLTrust"]}},
+    "strategy.train.schedule": {"strategy": {"type": "FLTrust", **TYPES["strategy: FLTrust"]}},
     "strategy.topology": {"strategy": "Decentralized"},
     "strategy.staleness": {"strategy": "FedAsync", "stop.rounds": 8},
     "aggregation": {"strategy.fraction_of_clients_per_round": 1},
@@ -163,12 +172,18 @@ def shows(column):
     return bool(re.fullmatch(OUTCOME, column))
 
 
+def as_the_clients(name):
+    """The server's `train` has the fields of the clients', and so the same entries in the tables above."""
+    return name.replace("strategy.train.", "train.")
+
+
 def is_excused(name):
+    name = as_the_clients(name)
     return any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for pattern in CANNOT)
 
 
 def chosen(name, tag):
-    return {"type": tag, **TYPES.get(f"{name}: {tag}", {})}
+    return {"type": tag, **TYPES.get(f"{as_the_clients(name)}: {tag}", {})}
 
 
 def types_of(name, field):
@@ -181,8 +196,8 @@ def other_values(name, field, value):
     """Values to try in place of this one, the likeliest to show first."""
     kinds = [field.annotation, *get_args(field.annotation)]
     words = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
-    if name in VALUES:
-        candidates = VALUES[name]
+    if as_the_clients(name) in VALUES:
+        candidates = VALUES[as_the_clients(name)]
     elif members(field):
         candidates = [{}]
     elif isinstance(value, bool):
@@ -258,7 +273,7 @@ def test_every_option_acts_under_a_strategy_or_a_client(name, tag, outcome):
     setting = setting_of(name, tag)
     if name == "client":
         skipped = OF_SERVERS + OF_STAGES
-    elif load_experiment(BASE, setting).strategy.build_client():
+    elif load_experiment(BASE, setting).strategy.build().make_client():
         skipped = OF_STAGES
     else:
         skipped = OF_CLIENTS + OF_STAGES

@@ -14,7 +14,7 @@ from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array, ceil_of
 from fedloom.core.options import Choice, Conflict, Options, Python, Unused
 from fedloom.data.normalization import channel_axis
-from fedloom.data.ragged import IGNORED, is_ragged, ragged
+from fedloom.data.ragged import is_ragged, ragged
 from fedloom.data.shards import Spec
 
 # A share of the range of an image's values.
@@ -75,13 +75,14 @@ class LabelFlip(BuiltInAttack):
     type: Literal["label_flip"] = "label_flip"
 
     def check(self, rows: AttackRows) -> None:
-        if rows.spec.task == "regression":
-            raise InputError("attack: label_flip needs classes, and this is a regression. Try sign_flip.")
+        if not rows.spec.kind.can_flip:
+            raise InputError(f"attack: label_flip needs classes, and this task is {rows.spec.task}. Try sign_flip.")
 
     def poison(self, rows: AttackRows) -> tuple[Array, Array]:
+        spec = rows.spec
         if is_ragged(rows.y):
-            return rows.x, ragged([_flipped(each, rows.spec) for each in rows.y])
-        return rows.x, _flipped(rows.y, rows.spec)
+            return rows.x, ragged([spec.kind.flipped(each, spec.outputs) for each in rows.y])
+        return rows.x, spec.kind.flipped(rows.y, spec.outputs)
 
 
 class SignFlip(BuiltInAttack):
@@ -240,7 +241,7 @@ class Backdoor(BuiltInAttack):
         return x
 
     def _check_classes(self, spec: Spec) -> None:
-        if spec.task != "classification":
+        if not spec.kind.has_one_class:
             raise InputError(f"attack: backdoor needs one class for each row, and this task is {spec.task}.")
         if self.target_class >= spec.outputs:
             raise InputError(
@@ -252,11 +253,6 @@ AnyAttack = Annotated[
     NoAttack | LabelFlip | Mimic | SignFlip | GaussianAttack | InnerProduct | ALittleIsEnough | PythonAttack | Backdoor,
     Choice("none"),
 ]
-
-
-def _flipped(y: Array, spec: Spec) -> Array:
-    highest = 1 if spec.task == "multi_label" else spec.outputs - 1
-    return np.where(y == IGNORED, y, highest - y) if spec.task == "next_token" else highest - y
 
 
 def _all_send(attackers: Sequence[Attacker], update: Array) -> None:

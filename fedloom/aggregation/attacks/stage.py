@@ -170,6 +170,9 @@ class AttackStage(CountingStage):
         clients = len(self.is_attacker)
         if not self.poisons_rows and not _overrides(self._attack, "forge"):
             raise InputError(f"attack: {type(self._attack).__name__} would do nothing. Give it a poison or a forge.")
+        spec = self._setup.spec
+        if _overrides(self._attack, "trigger") and spec.kind.has_quantities:
+            raise InputError(f"attack: this task is {spec.task}, which has no accuracy by which to score a trigger.")
         if options.clients and max(options.clients) >= clients:
             raise InputError(f"attack.clients: there is no client {max(options.clients)}. They are 0 to {clients - 1}.")
         if options.fraction and not self.is_attacker.any():
