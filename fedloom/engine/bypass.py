@@ -35,8 +35,8 @@ class Bypassed(InputError):
 class BypassCheck:
     """Judges the first task in which the client trains: a trial before the run or, failing that, a real one."""
 
-    def __init__(self, options: Experiment, is_needed: bool) -> None:
-        self._needs = _needs(options) if is_needed else {}
+    def __init__(self, options: Experiment, poisons_rows: bool, is_needed: bool) -> None:
+        self._needs = _needs(options, poisons_rows) if is_needed else {}
 
     def try_client(self, context: WorkerContext, hooks: Hooks) -> None:
         """Have the largest client train on a few of its rows. Nothing of that is kept."""
@@ -71,7 +71,7 @@ class BypassCheck:
         raise InputError(message) if of_the_world else Bypassed(message, named)
 
 
-def _needs(options: Experiment) -> dict[str, Used]:
+def _needs(options: Experiment, poisons_rows: bool) -> dict[str, Used]:
     """Each option that is set and that acts through the client's task, with what the client must use of that."""
     train = options.train
     optimizer = train.optimizer
@@ -94,7 +94,7 @@ def _needs(options: Experiment) -> dict[str, Used]:
     if finetune:  # Fine-tuning takes the optimizer and the batches, whatever the client does.
         kept = (Used.LENGTH, Used.UPLOADS_OPTIMIZER)
         needs = {option: need for option, need in needs.items() if need in kept or option == "train.schedule"}
-    if options.attack.type in ("label_flip", "backdoor"):
+    if poisons_rows:
         needs["attack"] = Used.ROWS
     if options.devices.partial_work and options.devices.partial_work.keep:
         needs["devices.partial_work"] = Used.BATCHES

@@ -102,7 +102,9 @@ class Run:
         self._round_is_open = False
         self._evaluation_is_due = False
 
-        bypass = BypassCheck(options, is_needed=not saved and trains_its_own_way(client))
+        attack = self.pipeline.attack
+        poisons_rows = attack is not None and attack.poisons_rows
+        bypass = BypassCheck(options, poisons_rows, is_needed=not saved and trains_its_own_way(client))
         self._start_server(selection, bypass)
         duration_us = self._exchange.dispatcher.duration_us
         if not saved:

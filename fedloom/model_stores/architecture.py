@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedloom.aggregation.attacks.base import Attack
+from fedloom.aggregation.attacks.stage import build_attack
 from fedloom.core import user_code
 from fedloom.core.errors import RunError
 from fedloom.core.messages import ClientResult, ClientTask, FlatModel
@@ -41,6 +43,7 @@ class _UsersCode(NamedTuple):
     loss: Loss | None
     augmentations: list[Any]
     client: Client | None
+    attack: Attack | None
 
 
 class Architecture:
@@ -55,7 +58,9 @@ class Architecture:
         train = settings.options.train
         loss = user_code.load(train.loss) if train.loss else None
         augmentations = [each.build() for each in train.augment if each.type == "python"]
-        self._packed = pack_model(module, _UsersCode(loss, augmentations, client), settings.options.references())
+        attack = build_attack(settings.options.attack, settings.options.seed)
+        own = _UsersCode(loss, augmentations, client, attack)
+        self._packed = pack_model(module, own, settings.options.references())
         # A copy, as the workers have: a factory may hand out the same module again.
         self._unpacked = unpack_model(self._packed, dict(module.named_parameters()))
 
@@ -65,6 +70,10 @@ class Architecture:
     @property
     def client(self) -> Client | None:
         return self._unpacked[1].client  # type: ignore[no-any-return]
+
+    @property
+    def attack(self) -> Attack | None:
+        return self._unpacked[1].attack  # type: ignore[no-any-return]
 
     @cached_property
     def setup(self) -> TrainingSetup:

@@ -29,7 +29,7 @@ def parts_of(context: WorkerContext, cohort: list[ClientTask]) -> list[list[Clie
 
 
 def _attack_is_omniscient(context: WorkerContext) -> bool:
-    return context.pipeline.attack is not None and context.pipeline.attack.options.is_omniscient
+    return context.pipeline.attack is not None and context.pipeline.attack.is_omniscient
 
 
 def _groups(context: WorkerContext, by_size: list[ClientTask]) -> list[list[ClientTask]]:

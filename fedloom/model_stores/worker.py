@@ -46,7 +46,7 @@ class WorkerContext:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.options, self.settings.plan, self.setup, self.shards.train.sizes)
+        return Pipeline(self.options, self.settings.plan, self.setup, self.shards.train.sizes, self.architecture.attack)
 
     @cached_property
     def held_out(self) -> dict[str, Split]:

@@ -13,6 +13,7 @@ from fedloom.core.errors import InputError, first_few
 from fedloom.core.messages import ClientTask, Trained, Used
 from fedloom.core.numeric import Array
 from fedloom.core.options import matching
+from fedloom.data.shards import Spec
 from fedloom.training.client_state import as_array
 from fedloom.training.features import outputs_and_features
 from fedloom.training.layout import WeightLayout, layer_of
@@ -79,6 +80,11 @@ class Workbench(ABC):
         return self._setup.device
 
     # The rows.
+
+    @property
+    def spec(self) -> Spec:
+        """The data's shapes, as a model's factory is given them. `spec.outputs` is the number of classes."""
+        return self._setup.spec
 
     @property
     def examples(self) -> int:
