@@ -107,7 +107,7 @@ def test_a_task_that_kills_every_worker_is_tried_again_and_then_named(runtime, m
 
 def test_a_worker_of_another_version_does_no_work(two_workers, monkeypatch):
     monkeypatch.setattr(dask_executor, "__version__", "99.0")
-    with pytest.raises(RunError, match=rf"This is fedloom 99.0, but tcp://\S+ has joined with {fedloom.__version__}"):
+    with pytest.raises(RunError, match=rf"This is fedloom 99.0, but \S+ has joined with {fedloom.__version__}"):
         dask_executor.DaskExecutor(two_workers.client).submit(dict).result()
 
 
