@@ -19,8 +19,8 @@ from fedloom.options.schema import Section, choice_of, is_labelled, member_for, 
 _INTRODUCTION = """\
 # Options
 
-This page lists every option of an experiment, as `name=default`. It is generated from the code by `make docs`.
-[Running](running.md#the-options-file) has the rules of the file and of `--set`.
+This page lists every option of an experiment, as `name=default`, with the values that it allows. It is generated from
+the code by `make docs`. [Running](running.md#the-options-file) has the rules of the file and of `--set`.
 
 ```yaml
 model: {type: mlp, hidden: [50]}    # a section with types: choose one, and give any of its options
@@ -109,13 +109,15 @@ class _Page:
             line = f"[{line}](#{described_at.replace('.', '').lower()})"
             if schema.get("type") == "array":
                 remarks.append("list")
-        elif not isinstance(field.default, bool):
+        elif default and _is_simple(schema):
+            remarks.extend(_bounds(schema))  # The default shows its kind.
+        else:
             remarks.append(_kind(schema))
         if field.is_required():
             remarks.append("required")
 
         if remarks:
-            line += f" ({'; '.join(remarks)})"
+            line += f" ({', '.join(remarks)})"
         if field.description:
             line += f": {field.description}"
         return line
@@ -161,8 +163,16 @@ def _kind(schema: dict[str, Any]) -> str:
     kind = schema.get("type", "anything")
     if kind == "array":
         return f"list of {_kind(schema.get('items', {}))}"
-    bounds = [f"{sign}{schema[bound]:g}" for bound, sign in _BOUNDS.items() if bound in schema]
-    return " ".join([_NOUNS.get(kind, kind), *bounds])
+    return " ".join([_NOUNS.get(kind, kind), *_bounds(schema)])
+
+
+def _is_simple(schema: dict[str, Any]) -> bool:
+    """Whether a JSON schema allows one kind of value, other than a list or a choice of words."""
+    return schema.get("type") not in (None, "array") and "enum" not in schema
+
+
+def _bounds(schema: dict[str, Any]) -> list[str]:
+    return [f"{sign}{schema[bound]:g}" for bound, sign in _BOUNDS.items() if bound in schema]
 
 
 def _default(field: FieldInfo) -> str:
