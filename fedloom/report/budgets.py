@@ -19,6 +19,7 @@ def spent(setting: SettingResult, budget: str) -> float:
 
 
 def unit(report: Report, budget: str) -> Unit:
+    """The unit in which a budget is shown for all the report's settings."""
     return unit_of(budget, [spent(setting, budget) for setting in report.settings])
 
 
@@ -26,7 +27,7 @@ def differing(report: Report, settings: Sequence[SettingResult]) -> list[str]:
     """The budgets in which these settings differ."""
 
     def differs(budget: str) -> bool:
-        amounts = [amount for amount in (spent(each, budget) for each in settings) if math.isfinite(amount)]
+        amounts = _known(settings, budget)
         return bool(amounts) and not math.isclose(min(amounts), max(amounts), rel_tol=_TOLERANCE)
 
     # Where runs stop at the target, work and traffic are results, and are shown as such.
@@ -42,13 +43,17 @@ def sentences(report: Report, budgets: Sequence[str], rows: Mapping[str, Sequenc
         shown_in = unit(report, budget)
         amounts = {name: _known(settings, budget) for name, settings in rows.items()}
         names: dict[str, list[str]] = {}
-        for name in sorted(filter(amounts.get, amounts), key=amounts.__getitem__):
-            ends = dict.fromkeys(map(shown_in.number, (amounts[name][0], amounts[name][-1])))
-            names.setdefault(" to ".join(ends), []).append(name)
+        measured = [name for name in amounts if amounts[name]]
+        for name in sorted(measured, key=amounts.__getitem__):
+            least = shown_in.number(amounts[name][0])
+            most = shown_in.number(amounts[name][-1])
+            span = least if least == most else f"{least} to {most}"
+            names.setdefault(span, []).append(name)
         parts = [f"{amount} for {listed(each)}" for amount, each in names.items()]
         account = "; ".join(parts) if len(parts) <= _MOST_LISTED else f"from {parts[0]}, up to {parts[-1]}"
         yield f"{shown_in.title}: {account}."
 
 
 def _known(settings: Sequence[SettingResult], budget: str) -> list[float]:
+    """The amounts of a budget that these settings are known to have spent, from least to most."""
     return sorted(filter(math.isfinite, (spent(setting, budget) for setting in settings)))

@@ -31,21 +31,23 @@ _REMEDIES: dict[Obstacle, str] = {
 def notes(report: Report) -> list[str]:
     """The caption of the table of all settings."""
     figures = [report.estimate(setting, each) for setting in report.settings for each in report.quantities]
-    sentences = [*figure_notes(report, figures, [report.metric]), *setting_notes(report, [report.metric])]
+    sentences = list(figure_notes(report, figures, [report.metric]))
+    sentences += setting_notes(report, [report.metric])
     if any(run.status != "finished" for setting in report.settings for run in setting.runs):
         sentences.append("Final values are over the runs that finished.")
     if report.baseline_name:
         sentences.append(f"Δ is the difference from {report.baseline_name}, paired by seed.")
     if any(len(report.baselines_of(setting)) > 1 for setting in report.settings):
         sentences.append("Where the baseline has several settings and none is chosen, there is no single Δ.")
-    if differing := budgets.differing(report, report.settings):
+    differing = budgets.differing(report, report.settings)
+    if differing:
         names = ", ".join(unit_of(budget, []).name.lower() for budget in differing)
         sentences.append(f"The rows' budgets differ, so these are given for the whole run: {names}.")
     return [*sentences, *_target_notes(report), *_selection_notes(report)]
 
 
 def figure_notes(report: Report, figures: list[Estimate], metrics: list[str]) -> Iterator[str]:
-    """The sentences that say what a table's `figures` are, where `metrics` are those that it takes final values of."""
+    """The sentences that say what a table's `figures` are. `metrics` are those whose final values it shows."""
     is_std = report.options.spread == "std"
     counts = {len(setting.runs) for setting in report.settings}
     seeds = f"{max(counts)} seeds" if min(counts) == max(counts) > 1 else "seeds"
@@ -63,7 +65,7 @@ def figure_notes(report: Report, figures: list[Estimate], metrics: list[str]) ->
 
 
 def setting_notes(report: Report, metrics: list[str]) -> Iterator[str]:
-    """The sentences on what sets some rows apart: whose `metrics` they show, their split, and unused options."""
+    """The sentences on what sets some rows apart: the model that is scored, the split, and unused options."""
     yield from _model_notes(report, metrics)
     if any(setting.test_rows == "pinned" for setting in report.settings):
         yield "All seeds share the split of the data that the tuning ran on."
@@ -75,6 +77,7 @@ def setting_notes(report: Report, metrics: list[str]) -> Iterator[str]:
 
 
 def _model_notes(report: Report, metrics: list[str]) -> Iterator[str]:
+    """The sentence that says whether the scores are the global model's or the personal models'."""
     if report.options.model == "global":
         yield "Every score is the global model's."
         return
@@ -99,10 +102,15 @@ def is_personal(setting: SettingResult, metric: str) -> bool:
 
 
 def _named(report: Report, settings: Sequence[SettingResult]) -> str:
-    """Some of the report's settings by name. A variant's label stands for all its settings that have run."""
+    """A list of these settings' names. A variant's label stands for its settings, if all that have run are here."""
     chosen = {each.name for each in settings}
     partly = {each.variant for each in report.settings if each.logged and each.name not in chosen}
-    names = (each.variant if each.variant and each.variant not in partly else each.name for each in settings)
+    names = []
+    for setting in settings:
+        if setting.variant and setting.variant not in partly:
+            names.append(setting.variant)
+        else:
+            names.append(setting.name)
     return listed(dict.fromkeys(names))
 
 
@@ -119,12 +127,16 @@ def advice(report: Report) -> list[str]:
 
 
 def target_text(report: Report) -> str:
+    """The target as an inequality, such as `test_accuracy ≥ 0.9`. It is empty if there is no target."""
     target = report.goal
-    return f"{target.metric} {'≤' if target.is_met_by(-math.inf) else '≥'} {target.value:g}" if target else ""
+    if not target:
+        return ""
+    relation = "≤" if target.is_met_by(-math.inf) else "≥"
+    return f"{target.metric} {relation} {target.value:g}"
 
 
 def watched_notes(report: Report) -> Iterator[str]:
-    """The sentence that names the settings whose runs stopped by another model than their clients use."""
+    """The sentence that names the settings whose runs stop by a model that their clients do not use."""
     if report.target and report.stops_at_target:
         metric = report.target.metric
         others = [each for each in report.settings if metric in each.logged and is_personal(each, metric)]
@@ -133,6 +145,7 @@ def watched_notes(report: Report) -> Iterator[str]:
 
 
 def _target_notes(report: Report) -> list[str]:
+    """The sentences that explain the costs of reaching the target."""
     if not report.target:
         return []
     if report.metrics and not report.has(report.target.metric):
@@ -147,12 +160,14 @@ def _target_notes(report: Report) -> list[str]:
 
 
 def _obstacles(report: Report) -> list[Obstacle]:
-    """What keeps the best from being chosen, wherever several settings have results on the same data."""
+    """The obstacles to choosing the best, wherever several settings have results on the same data."""
     groups = by_data(setting for setting in report.settings if setting.ended)
-    return list(dict.fromkeys(filter(None, (report.obstacle(rivals) for rivals in groups if len(rivals) > 1))))
+    obstacles = [report.obstacle(rivals) for rivals in groups if len(rivals) > 1]
+    return list(dict.fromkeys(obstacle for obstacle in obstacles if obstacle))
 
 
 def _selection_notes(report: Report) -> Iterator[str]:
+    """The sentences that say which settings are best and how they were chosen, or why none was."""
     several_data = len(by_data(setting for setting in report.settings if setting.ended)) > 1
     if several_data:
         yield "Settings that ran on different data are not ranked against each other."

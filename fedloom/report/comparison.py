@@ -19,17 +19,19 @@ from fedloom.report.searches import SearchResult
 from fedloom.report.statistics import Estimate, estimate, paired_difference
 from fedloom.report.units import CLIENTS_PER_ROUND, UPLOADS, Unit, is_running_total, unit_of
 
-FINAL, VALIDATION = "final", "validation"
-"""The quantities besides the costs: the final value of the reported metric, and of the one that selects the best."""
+FINAL = "final"
+"""The quantity that is the final value of the reported metric."""
+VALIDATION = "validation"
+"""The quantity that is the final value of the metric that selects the best setting."""
 COSTS = ("sim_time_s", "bytes", "client_epochs")
 ENDED = ("finished", "diverged")
 """The statuses that are a result. Any other, such as a failure, says nothing about the setting."""
 
 TestRows = Literal["apart", "pinned", "redrawn"]
-"""How a setting's test rows lie to its validation rows.
+"""Whether a setting's test rows are kept apart from its validation rows.
 
 apart: no seed validates on a row that another tests on.
-pinned: that is so because the sweep gave all seeds one split.
+pinned: they are apart because the sweep gave all seeds one split.
 redrawn: each seed draws its own test rows, from among those that the others train and validate on.
 """
 Obstacle = Literal["no validation", "redrawn", "stopped on test", "no direction", "other losses"]
@@ -46,7 +48,7 @@ class RunResult:
     id: str | None = None
     url: str | None = None
     options: Mapping[str, str] = field(default_factory=dict)
-    """Its options as text, by their dotted names."""
+    """The run's options as text, by their dotted names."""
 
     @cached_property
     def logged(self) -> frozenset[str]:
@@ -63,7 +65,9 @@ class RunResult:
         if name == CLIENTS_PER_ROUND:
             return np.asarray(sum(map(self.column, UPLOADS)) / self.column("round"))
         used = used_column(name, self.logged)
-        return np.asarray(self.history[used], float) if used else np.full(len(self.history), math.nan)
+        if not used:
+            return np.full(len(self.history), math.nan)
+        return np.asarray(self.history[used], float)
 
     def as_compared(self, options: ReportOptions) -> "RunResult":
         """This run without the scores of the models that the comparison leaves aside."""
@@ -72,7 +76,8 @@ class RunResult:
 
     def final(self, metric: str, last: int = 1) -> float:
         """The metric's mean over the last evaluations, or NaN if the run did not finish. A total is never averaged."""
-        values = self.column(metric)[-(1 if is_running_total(metric) else last) :]
+        count = 1 if is_running_total(metric) else last
+        values = self.column(metric)[-count:]
         values = values[~np.isnan(values)]
         return float(values.mean()) if self.status == "finished" and len(values) else math.nan
 
@@ -89,7 +94,8 @@ class RunResult:
         # A run that stops at the target watches the very column that it names, if it has that.
         is_watched = stops_there and target.metric in self.logged
         values = self.history[target.metric] if is_watched else self.column(target.metric)
-        met = self.column(cost)[np.fromiter(map(target.is_met_by, values), bool)]
+        is_met = np.fromiter(map(target.is_met_by, values), bool)
+        met = self.column(cost)[is_met]
         return float(met[0]) if len(met) else math.nan
 
 
@@ -103,16 +109,16 @@ class SettingResult:
     baselines: list[str] = field(default_factory=list)
     """The names of the settings that can be its baseline. It is compared with the best of them."""
     point: dict[str, str] = field(default_factory=dict)
-    """Its value of each of the grid's options, as its name shows them."""
+    """The setting's value of each of the grid's options, as its name shows them."""
     data: str = ""
     """A key that settings share if they ran on the same data."""
     search: SearchResult | None = None
-    """Its trials, if it was tuned."""
+    """The setting's trials, if it was tuned."""
     test_rows: TestRows = "apart"
     stops_on_test: bool = False
     """Whether the test rows decide when its runs end."""
     unused: list[str] = field(default_factory=list)
-    """The options that it is given and has no use for."""
+    """The options that the setting is given and has no use for."""
 
     @property
     def method(self) -> tuple[str | None, ...]:
@@ -124,11 +130,12 @@ class SettingResult:
 
     @cached_property
     def logged(self) -> frozenset[str]:
+        """The columns in which any of the setting's runs has a value."""
         return frozenset[str]().union(*(run.logged for run in self.runs))
 
     @property
     def model(self) -> str | None:
-        """Whose scores it has: personal or global. None until a run has ended."""
+        """The model whose scores the setting has: personal or global. It is None until a run has ended."""
         if not self.logged:
             return None
         return "personal" if has_personal_models(self.logged) else "global"
@@ -139,15 +146,18 @@ class SettingResult:
 
     @property
     def ended(self) -> int:
+        """The number of runs that finished or diverged."""
         return sum(run.status in ENDED for run in self.runs)
 
     def has(self, metric: str) -> bool:
         return any(not np.isnan(run.column(metric)).all() for run in self.runs)
 
     def finals(self, metric: str, last: int = 1) -> dict[int, float]:
+        """The metric's final value by seed, for the runs that have a finite one."""
         return _finite({run.seed: run.final(metric, last) for run in self.runs})
 
     def costs(self, cost: str, target: Target | None, stops_there: bool = False) -> dict[int, float]:
+        """The cost of reaching the target by seed, for the runs that reached it."""
         return _finite({run.seed: run.cost(cost, target, stops_there) for run in self.runs})
 
     def with_runs(self, change: Callable[[RunResult], RunResult]) -> "SettingResult":
@@ -164,7 +174,8 @@ def _finite(values: dict[int, float]) -> dict[int, float]:
 def measure_alike(settings: Iterable[SettingResult], metric: str) -> bool:
     """Whether a metric means the same in these settings. A loss does not, if they train with different ones."""
     losses = {run.options.get("train.loss") for setting in settings for run in setting.runs if run.options}
-    return len(losses) < 2 or not (metric == "train_loss" or score_of(metric) == "loss")
+    is_loss = metric == "train_loss" or score_of(metric) == "loss"
+    return len(losses) < 2 or not is_loss
 
 
 def by_data(settings: Iterable[SettingResult]) -> list[list[SettingResult]]:
@@ -218,7 +229,7 @@ class Report:
 
     @cached_property
     def leading_metrics(self) -> list[str]:
-        """The reported metric, and then that of any data on which it is not the one that leads."""
+        """The reported metric, followed by the leading metric of any data on which another one leads."""
         groups = (group for group in by_data(self._compared) if any(each.logged for each in group))
         by_score = {score_of(metric): metric for metric in map(self._leading_metric, groups)}
         by_score.pop(score_of(self.metric), None)
@@ -226,10 +237,14 @@ class Report:
 
     def _leading_metric(self, settings: list[SettingResult]) -> str:
         logged = [each.logged for each in settings if each.logged]
-        if score := self.criteria.leading_score(logged):
+        score = self.criteria.leading_score(logged)
+        if score:
             columns = [f"{whose}{split}_{score}" for split in ("test", "validation") for whose in ("personal_", "")]
             return next(column for column in columns if any(column in each for each in logged))
-        return "train_loss" if logged else f"test_{next(iter(self.mains.named), 'accuracy')}"
+        if logged:
+            return "train_loss"
+        expected = self.mains.named[0] if self.mains.named else "accuracy"
+        return f"test_{expected}"
 
     @cached_property
     def selection_metric(self) -> str | None:
@@ -260,7 +275,7 @@ class Report:
         return self.target.metric.removeprefix("personal_") in (plain, plain.replace("test_", "validation_", 1))
 
     def costs_of(self, setting: SettingResult, cost: str) -> dict[int, float]:
-        """What reaching the target cost each of a setting's runs that did."""
+        """The cost of reaching the target by seed, for those of a setting's runs that reached it."""
         return setting.costs(cost, self.goal, self.stops_at_target)
 
     @property
@@ -282,6 +297,7 @@ class Report:
         return estimate(self.values(setting, quantity).values())
 
     def reached(self, setting: SettingResult) -> int:
+        """The number of a setting's runs that reached the target."""
         return len(self.values(setting, "round"))
 
     def difference(self, setting: SettingResult, quantity: str, baseline: SettingResult | None = None) -> Estimate:
@@ -292,7 +308,7 @@ class Report:
         return paired_difference(self.values(setting, quantity), self.values(baseline, quantity))
 
     def baselines_of(self, setting: SettingResult) -> list[SettingResult]:
-        """What a setting is compared with: the best of its baseline's settings, or all if that cannot be chosen."""
+        """The settings that one is compared with: its baseline's best, or all of them if none can be chosen."""
         groups = by_data(self._by_name[name] for name in setting.baselines)
         for rivals in groups:
             if rivals[0].data == setting.data:
@@ -301,15 +317,17 @@ class Report:
         return groups[0] if groups else []
 
     def baseline_of(self, setting: SettingResult) -> SettingResult | None:
-        """The one setting that this is compared with, if there is just one."""
+        """The baseline that a setting is compared with, or None if it has none or several."""
         baselines = self.baselines_of(setting)
         return baselines[0] if len(baselines) == 1 else None
 
     @cached_property
     def baseline_name(self) -> str | None:
-        """What the tables call the baseline, or None if no setting has one."""
+        """The baseline's name in the tables, or None if no setting has a baseline."""
         names = {baseline.name for baseline in map(self.baseline_of, self.settings) if baseline}
-        return "its baseline" if len(names) > 1 else next(iter(names), None)
+        if len(names) > 1:
+            return "its baseline"
+        return next(iter(names), None)
 
     @cached_property
     def best(self) -> list[SettingResult]:
@@ -325,7 +343,7 @@ class Report:
         return [best for rivals in variants.values() for best in self.ranking(rivals)[:1]]
 
     def obstacle(self, rivals: list[SettingResult]) -> Obstacle | None:
-        """Why the best of these settings cannot be chosen without test rows, or None if it can."""
+        """The reason why the best of these settings cannot be chosen without test rows, or None if it can."""
         ended = [each for each in rivals if each.ended]
         if self.selection_metric is None or any(each.name in self._unvalidated for each in ended):
             return "no validation"
@@ -338,22 +356,25 @@ class Report:
         return "no direction" if self.criteria.is_lower_better(self.selection_metric) is None else None
 
     def ranking(self, rivals: list[SettingResult]) -> list[SettingResult]:
-        """Those of these settings that have a result, best first. It is empty if there is an obstacle."""
+        """The settings among `rivals` that have a result, best first. The list is empty if there is an obstacle."""
         if self.obstacle(rivals):
             return []
-        return sorted((each for each in rivals if each.name in self._ranks), key=lambda each: self._ranks[each.name])
+        with_result = [each for each in rivals if each.name in self._ranks]
+        return sorted(with_result, key=lambda each: self._ranks[each.name])
 
     def ranked(self, settings: list[SettingResult]) -> list[SettingResult]:
-        """The settings that have a place among all that ran on their data: the firsts, the seconds, …"""
+        """These settings in order of their place among all that ran on their data. Those without one are left out."""
         rankings = map(self.ranking, by_data(self.settings))
         places = {each.name: place for ranking in rankings for place, each in enumerate(ranking)}
-        return sorted((each for each in settings if each.name in places), key=lambda each: places[each.name])
+        placed = [each for each in settings if each.name in places]
+        return sorted(placed, key=lambda each: places[each.name])
 
     @cached_property
     def quantity_names(self) -> dict[str, str]:
-        """The metric that each reported quantity is."""
+        """The name of the metric that each reported quantity stands for."""
         finals = {FINAL: self.metric, VALIDATION: self.selection_metric or self.metric}
-        return {each: finals[each] for each in self.scores} | {cost: f"{cost}_to_target" for cost in self.costs}
+        names = {each: finals[each] for each in self.scores}
+        return names | {cost: f"{cost}_to_target" for cost in self.costs}
 
     @cached_property
     def units(self) -> dict[str, Unit]:
@@ -364,11 +385,13 @@ class Report:
 
     @cached_property
     def _values(self) -> dict[str, dict[str, dict[int, float]]]:
-        return {
-            setting.name: {each: setting.finals(self.quantity_names[each], self.options.last) for each in self.scores}
-            | {cost: self.costs_of(setting, cost) for cost in ("round", *COSTS)}
-            for setting in self.settings
-        }
+        """Every value, by the setting's name, the quantity and the seed."""
+        values = {}
+        for setting in self.settings:
+            finals = {each: setting.finals(self.quantity_names[each], self.options.last) for each in self.scores}
+            costs = {cost: self.costs_of(setting, cost) for cost in ("round", *COSTS)}
+            values[setting.name] = finals | costs
+        return values
 
     @cached_property
     def _unvalidated(self) -> set[str]:
@@ -378,13 +401,14 @@ class Report:
 
     @cached_property
     def _ranks(self) -> dict[str, tuple[float, ...]]:
-        """For each setting that has a result on validation rows, a key that is least for the best."""
+        """A sort key for each setting that has a result on validation rows. The best setting has the least."""
         metric = self.selection_metric or ""
         sign = 1 if self.criteria.is_lower_better(metric) else -1
         ranks: dict[str, tuple[float, ...]] = {}
         # Not `settings`, in which a test score can mark a run as diverged.
         for setting in (each.checked_for_divergence(metric) for each in self._compared):
-            if finals := setting.finals(metric, self.options.last):
+            finals = setting.finals(metric, self.options.last)
+            if finals:
                 times = self.costs_of(setting, "sim_time_s") if self.stops_at_target else {}
                 ranks[setting.name] = (
                     # Divergence counts first, since a mean over survivors flatters.

@@ -18,11 +18,11 @@ class MainScores(BaseModel, frozen=True):
     """What the options of a sweep's settings say about their main metrics."""
 
     named: list[str] = []
-    """Those that `evaluation.main` names."""
+    """The metrics that `evaluation.main` names."""
     own: list[str] = []
-    """Those of the user's own that lead a run by default."""
+    """The user's own metrics that lead a run by default."""
     lower_is_better: dict[str, bool] = {}
-    """What `evaluation.direction` says of them."""
+    """The direction that `evaluation.direction` gives each of these metrics."""
 
     @classmethod
     def of(cls, experiments: Iterable[Experiment]) -> Self:
@@ -51,7 +51,9 @@ class Criteria:
     @property
     def asked(self) -> list[str]:
         """The scores that the user asked for, in the order in which they lead."""
-        in_report = [*self.report.metric_names, *([self.target.metric] if self.target else [])]
+        in_report = list(self.report.metric_names)
+        if self.target:
+            in_report.append(self.target.metric)
         return [*self.mains.named, *filter(None, map(score_of, in_report))]
 
     def leading_score(self, logged: Sequence[Collection[str]]) -> str | None:
@@ -64,17 +66,20 @@ class Criteria:
             columns = (f"test_{score}", f"validation_{score}")
             return [any(used_column(column, each) for column in columns) for each in logged]
 
+        asked = [score for score in self.asked if any(have(score))]
         defaults = [score for score in (*self.mains.own, *BUILT_IN_METRICS) if any(have(score))]
-        # Every task has a loss, and the losses of different tasks do not compare.
+        # Every kind of task has a loss, and the losses of different kinds do not compare.
         common = [score for score in defaults if all(have(score)) and score != "loss"]
-        candidates = [*(score for score in self.asked if any(have(score))), *common, *defaults]
+        candidates = [*asked, *common, *defaults]
         return candidates[0] if candidates else None
 
     def is_lower_better(self, metric: str) -> bool | None:
         """Whether lower values of a metric are better. None where neither an option nor its name says."""
         said = dict(self.mains.lower_is_better)
-        if self.target and self.target.direction and (score := score_of(self.target.metric)):
-            said.setdefault(score, self.target.direction == "below")
+        if self.target and self.target.direction:
+            score = score_of(self.target.metric)
+            if score:
+                said.setdefault(score, self.target.direction == "below")
         for name, way in self.report.better.items():
             said[score_of(name) or name] = way == "lower"
         return said.get(score_of(metric) or metric, lower_is_better(metric))

@@ -15,7 +15,7 @@ import fedloom
 from fedloom.core.environment import make_folder
 from fedloom.core.errors import InputError
 from fedloom.report import budgets, captions, tables, tuning
-from fedloom.report.comparison import ENDED, FINAL, Report, SettingResult
+from fedloom.report.comparison import ENDED, FINAL, Report, RunResult, SettingResult
 from fedloom.report.markup import latex, markdown_table
 from fedloom.report.paper import PaperTable
 from fedloom.report.plots import columns, search
@@ -24,7 +24,6 @@ from fedloom.report.statistics import Estimate
 
 PAGE = "report.html"
 SEARCH = "search.png"
-_PAGE_SOURCES = ("page.jinja", "in_frame.js")
 
 
 def render(report: Report) -> dict[str, bytes]:
@@ -40,8 +39,10 @@ def render(report: Report) -> dict[str, bytes]:
         "table.tex": latex(tables.results(report)).encode(),
     }
     figures = {"curves": plots.draw(report), "paper_curves": columns.draw_columns(paper)}
-    if winners := tuning.winners(report):
-        files |= {"winners.tex": latex(winners).encode(), "trials.csv": _csv(tuning.trials_frame(report))}
+    winners = tuning.winners(report)
+    if winners:
+        files["winners.tex"] = latex(winners).encode()
+        files["trials.csv"] = _csv(tuning.trials_frame(report))
         figures["search"] = search.draw_search(report)
     images = {f"{name}.{kind}": plots.encode(each, kind) for name, each in figures.items() for kind in ("png", "pdf")}
     for axis in plots.AXES:
@@ -55,6 +56,7 @@ def leading_picture(report: Report) -> str:
 
 
 def write(files: dict[str, bytes], folder: Path) -> None:
+    """Write the report's files into a folder, which is made if it is missing."""
     try:
         make_folder(folder)
         for name, content in files.items():
@@ -72,7 +74,9 @@ def _page(paper: PaperTable, figures: dict[str, Figure], downloads: dict[str, by
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    page, script = (resources.files(__package__).joinpath(name).read_text("utf-8") for name in _PAGE_SOURCES)
+    sources = resources.files(__package__)
+    page = sources.joinpath("page.jinja").read_text("utf-8")
+    script = sources.joinpath("in_frame.js").read_text("utf-8")
     return environment.from_string(page).render(
         script=script,
         script_sha256=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -97,19 +101,22 @@ def _page(paper: PaperTable, figures: dict[str, Figure], downloads: dict[str, by
 
 
 def settings_frame(report: Report) -> pd.DataFrame:
-    """A row per setting, at full precision."""
+    """The table with a row for each setting, at full precision."""
     return pd.DataFrame([_setting_row(report, setting) for setting in report.settings])
 
 
 def runs_frame(report: Report) -> pd.DataFrame:
-    """A row per run: the values that the means are taken over."""
-    return pd.DataFrame(
-        {"setting": setting.name, "seed": run.seed, "status": run.status, "run_id": run.id}
-        | {name: report.values(setting, each).get(run.seed, math.nan) for each, name in report.quantity_names.items()}
-        | {budget: run.final(budget) for budget in budgets.BUDGETS}
-        for setting in report.settings
-        for run in setting.runs
-    )
+    """The table with a row for each run. It holds the values that the means are taken over."""
+    return pd.DataFrame([_run_row(report, setting, run) for setting in report.settings for run in setting.runs])
+
+
+def _run_row(report: Report, setting: SettingResult, run: RunResult) -> dict[str, Any]:
+    row: dict[str, Any] = {"setting": setting.name, "seed": run.seed, "status": run.status, "run_id": run.id}
+    for quantity, name in report.quantity_names.items():
+        row[name] = report.values(setting, quantity).get(run.seed, math.nan)
+    for budget in budgets.BUDGETS:
+        row[budget] = run.final(budget)
+    return row
 
 
 def _csv(frame: pd.DataFrame) -> bytes:
@@ -119,26 +126,32 @@ def _csv(frame: pd.DataFrame) -> bytes:
 
 
 def _escape_formula(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+    """The cell, with a quote in front if a spreadsheet would run it as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
 
 
 def _setting_row(report: Report, setting: SettingResult) -> dict[str, Any]:
     best = {each.name for each in report.best}
     row: dict[str, Any] = {"setting": setting.name, "variant": setting.variant, "best": setting.name in best}
-    row |= {"seeds": len(setting.runs)} | {status: setting.statuses[status] for status in ENDED}
+    row["seeds"] = len(setting.runs)
+    row |= {status: setting.statuses[status] for status in ENDED}
     row["unfinished"] = len(setting.runs) - setting.ended
     if report.target:
         row["reached_target"] = report.reached(setting)
     for quantity, name in report.quantity_names.items():
         row |= _interval(name, report.estimate(setting, quantity))
     row |= {budget: budgets.spent(setting, budget) for budget in budgets.BUDGETS}
-    row |= {"model": setting.model, "unused_options": " ".join(setting.unused)}
-    if baseline := report.baseline_of(setting):
+    row["model"] = setting.model
+    row["unused_options"] = " ".join(setting.unused)
+    baseline = report.baseline_of(setting)
+    if baseline:
         row["baseline"] = baseline.name
         for quantity, name in report.quantity_names.items():
             difference = report.difference(setting, quantity)
             row |= _interval(f"{name}_difference", difference)
-            row |= {f"{name}_difference_pairs": difference.seeds, f"{name}_difference_p": difference.p_value}
+            row[f"{name}_difference_pairs"] = difference.seeds
+            row[f"{name}_difference_p"] = difference.p_value
     return row
 
 

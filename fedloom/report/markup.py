@@ -22,6 +22,14 @@ from fedloom.report.text_table import TextTable
 _MARKDOWN_WIDTH = 76
 """The characters that fit beside Prefect's side panel in a window of 1280 pixels. A wider table prints over it."""
 
+
+def _greek_in_latex(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].lower()
+    name = name.replace("lamda", "lambda")  # Unicode spells it without the b.
+    command = name if letter.islower() else name.title()
+    return f"$\\{command}$"
+
+
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`'!?"},  # which `\\` or a ligature would swallow
@@ -38,21 +46,18 @@ _LATEX = {
     "≥": r"$\geq$",
     "≤": r"$\leq$",
     "µ": r"$\mu$",
-}
-_LATEX |= {
-    letter: f"$\\{name.lower() if letter.islower() else name.title()}$".replace("amda", "ambda")
-    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
-    for name in unicodedata.name(letter).split()[-1:]
+    **{letter: _greek_in_latex(letter) for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
 }
 
 
 def _shown_tables(report: Report) -> list[TextTable]:
-    """The paper's table, if it leads, and that of all settings, whose notes here end with the advice."""
+    """The tables to show: the paper's if it leads, that of all settings with the advice, and the tuning's."""
     paper = PaperTable(report)
     settings = results(report)
     settings.notes.extend(advice(report))
     shown = [paper.text(), settings] if paper.leads else [settings]
-    if winners := tuning.winners(report):
+    winners = tuning.winners(report)
+    if winners:
         winners.notes.extend(tuning.warnings(report))
         shown.append(winners)
     return shown
@@ -65,7 +70,8 @@ def print_report(report: Report, console: Console) -> None:
         if index:
             console.print()
         for columns in table.parts(console.width, wrap_names=False):
-            if group := table.groups.get(columns[1]):
+            group = table.groups.get(columns[1])
+            if group:
                 console.print(Text(group, "bold"))
             console.print(_for_terminal(table, columns), "")
         console.print(Text(" ".join(table.notes), style="dim"))
@@ -77,7 +83,8 @@ def _for_terminal(table: TextTable, columns: list[int]) -> rich.table.Table:
         heading = textwrap.fill(table.header[column], table.width(column), break_long_words=False)
         rendered.add_column(Text(heading), justify="right" if column else "left", overflow="fold")
     for row, cells in enumerate(table.rows):
-        rendered.add_row(*(Text(cells[column], "bold" if (row, column) in table.bold else "") for column in columns))
+        styles = {column: "bold" if (row, column) in table.bold else "" for column in columns}
+        rendered.add_row(*(Text(cells[column], styles[column]) for column in columns))
     return rendered
 
 
@@ -86,7 +93,8 @@ def latex(table: TextTable) -> str:
 
     def cell(row: int, column: int) -> str:
         text = _latex_text(table.rows[row][column])
-        text = re.sub(r"^-(?=\d)", "$-$", text) if column else text
+        if column:
+            text = re.sub(r"^-(?=\d)", "$-$", text)
         return rf"\textbf{{{text}}}" if (row, column) in table.bold else text
 
     columns = range(len(table.header))
@@ -114,7 +122,8 @@ def latex(table: TextTable) -> str:
 
 def _latex_groups(table: TextTable) -> list[str]:
     """The row of the groups' headings, and the rules under them."""
-    headings, rules = [""], []
+    headings = [""]
+    rules = []
     for heading, members in itertools.groupby(table.groups, table.groups.__getitem__):
         columns = list(members)
         headings.append(rf"\multicolumn{{{len(columns)}}}{{c}}{{{_latex_text(heading)}}}")
@@ -146,10 +155,12 @@ def _markdown_part(table: TextTable, columns: list[int]) -> str:
         text = _markdown_text(table.rows[row][column].strip())
         return f"**{text}**" if (row, column) in table.bold else text
 
-    lines = [[_markdown_text(table.header[column]) for column in columns], [":--", *["--:"] * (len(columns) - 1)]]
-    lines += [[cell(row, column) for column in columns] for row in range(len(table.rows))]
-    above = [_markdown_text(group), ""] if (group := table.groups.get(columns[1])) else []
-    return "\n".join([*above, *(f"| {' | '.join(line)} |" for line in lines)])
+    header = [_markdown_text(table.header[column]) for column in columns]
+    alignment = [":--"] + ["--:"] * (len(columns) - 1)
+    rows = [[cell(row, column) for column in columns] for row in range(len(table.rows))]
+    text = "\n".join(f"| {' | '.join(cells)} |" for cells in [header, alignment, *rows])
+    group = table.groups.get(columns[1])
+    return f"{_markdown_text(group)}\n\n{text}" if group else text
 
 
 def _markdown_text(text: str) -> str:

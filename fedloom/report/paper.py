@@ -25,9 +25,9 @@ class Column:
     """The settings that have the same values of the options that go across."""
 
     point: dict[str, str]
-    """Those values, by the shortest names that tell the options apart."""
+    """The column's value of each of those options, by the shortest names that tell the options apart."""
     settings: dict[str, SettingResult]
-    """By the name of their row."""
+    """The column's settings, by the name of their row."""
 
     @property
     def heading(self) -> str:
@@ -52,11 +52,12 @@ class PaperTable:
 
     @property
     def leads(self) -> bool:
-        """Whether it is shown first. Otherwise it would only repeat a part of the table of all settings."""
+        """Whether this table is shown first. If not, it would only repeat a part of the table of all settings."""
         return bool(self.across or self.report.options.metrics) or len(self.report.leading_metrics) > 1
 
     @cached_property
     def metrics(self) -> list[str]:
+        """The metrics that the table shows, each in a group of columns."""
         if self.report.options.metrics:
             return self.report.options.metric_names
         if self.report.stops_at_target:
@@ -65,16 +66,20 @@ class PaperTable:
 
     @cached_property
     def rows(self) -> list[str]:
+        """The names of the rows."""
         return list(dict.fromkeys(map(self._row_name, self.report.settings)))
 
     @cached_property
     def columns(self) -> list[Column]:
+        """The columns of one metric. That of the settings which have none of the options across comes last."""
         short = {option: option.rpartition(".")[2] for option in self.across}
-        names = short if len({*short.values()}) == len(short) else {option: option for option in self.across}
+        are_distinct = len(set(short.values())) == len(short)
+        names = short if are_distinct else {option: option for option in self.across}
         columns: dict[tuple[str | None, ...], Column] = {}
         for setting in self.report.settings:
             point = {names[option]: setting.point[option] for option in self.across if option in setting.point}
-            column = columns.setdefault(tuple(map(setting.point.get, self.across)), Column(point, {}))
+            values = tuple(setting.point.get(option) for option in self.across)
+            column = columns.setdefault(values, Column(point, {}))
             column.settings[self._row_name(setting)] = setting
         return sorted(columns.values(), key=lambda column: not column.point)
 
@@ -116,18 +121,23 @@ class PaperTable:
             for column in self.columns:
                 where = f"[{column.key}]" if self.across else ""
                 for name, row in rows.items():
-                    figure = self._estimate(column.settings[name], metric) if name in column.settings else Estimate()
-                    spread = {"_low": figure.mean - figure.margin, "_high": figure.mean + figure.margin}
-                    spread = {"_std": figure.std} if self.report.options.spread == "std" else spread
-                    values = {"": figure.mean, **spread, "_seeds": figure.seeds}
-                    row |= {f"{metric}{part}{where}": value for part, value in values.items()}
+                    setting = column.settings.get(name)
+                    figure = self._estimate(setting, metric) if setting else Estimate()
+                    row[f"{metric}{where}"] = figure.mean
+                    if self.report.options.spread == "std":
+                        row[f"{metric}_std{where}"] = figure.std
+                    else:
+                        row[f"{metric}_low{where}"] = figure.mean - figure.margin
+                        row[f"{metric}_high{where}"] = figure.mean + figure.margin
+                    row[f"{metric}_seeds{where}"] = figure.seeds
         for budget, column in itertools.product(self.differing_budgets, self.columns):
             where = f"[{column.key}]" if self.across else ""
             for name, setting in column.settings.items():
                 rows[name][f"{budget}{where}"] = budgets.spent(setting, budget)
         if any(setting.model == "personal" for setting in self.report.settings):
             for name, row in rows.items():
-                row["model"] = " and ".join(sorted({each.model for each in self.settings_of(name) if each.model}))
+                models = {each.model for each in self.settings_of(name) if each.model}
+                row["model"] = " and ".join(sorted(models))
         return pd.DataFrame(rows.values())
 
     def _row_name(self, setting: SettingResult) -> str:
@@ -137,7 +147,9 @@ class PaperTable:
         for option in setting.point.keys() & self.across:
             path = option.split(".")
             forms = (f" {'.'.join(path[start:])}={setting.point[option]} " for start in range(len(path)))
-            words = words.replace(next((form for form in forms if form in words), " "), " ", 1)
+            written = next((form for form in forms if form in words), None)
+            if written:
+                words = words.replace(written, " ", 1)
         return f"{variant}{words}".strip() or "base"
 
     def _estimate(self, setting: SettingResult, metric: str) -> Estimate:
@@ -151,7 +163,7 @@ class PaperTable:
         return {name: unit_of(name, [self._estimate(each, name).mean for each in settings]) for name in self.metrics}
 
     def _applies(self, setting: SettingResult, metric: str) -> bool:
-        """False for a metric that the setting does not measure, such as ε without privacy."""
+        """Whether a metric applies to a setting. It does not if the setting never measures it, as ε without privacy."""
         return metric in TO_TARGET or not setting.statuses["finished"] or setting.has(metric)
 
     def _lacks_seeds(self, setting: SettingResult, metric: str) -> bool:
@@ -166,7 +178,10 @@ class PaperTable:
             return f"{text} ({figure.seeds}/{len(setting.runs)})"
         if setting.statuses["finished"]:
             return "missed" if metric in TO_TARGET else NO_VALUE
-        return "diverged" if setting.ended else setting.statuses.most_common(1)[0][0]
+        if setting.ended:
+            return "diverged"
+        commonest, _ = setting.statuses.most_common(1)[0]
+        return commonest
 
     def _best(self, column: Column, metric: str) -> set[str]:
         """The names of the column's best settings, among those on the same data. Figures that print alike tie."""
@@ -184,7 +199,10 @@ class PaperTable:
         best: set[str] = set()
         for rivals in self._rivals(column, metric):
             ranks = {each.name: rank(each) for each in self._entrants(rivals)}
-            best |= {name for name, place in ranks.items() if place == min(ranks.values()) and place[0] < 1}
+            for name, place in ranks.items():
+                share_lost, _ = place
+                if place == min(ranks.values()) and share_lost < 1:
+                    best.add(name)
         return best
 
     def _rivals(self, column: Column, metric: str) -> list[list[SettingResult]]:
@@ -193,6 +211,7 @@ class PaperTable:
         return [rivals for rivals in by_data(settings) if len(rivals) > 1 and measure_alike(rivals, metric)]
 
     def _contests(self, metric: str) -> list[list[SettingResult]]:
+        """The groups of rivals of all the columns."""
         return [rivals for column in self.columns for rivals in self._rivals(column, metric)]
 
     def _entrants(self, rivals: list[SettingResult]) -> list[SettingResult]:
@@ -202,9 +221,12 @@ class PaperTable:
         """
         entrants = []
         for settings in _by_method(rivals):
-            if len(settings) > 1 and self.report.obstacle(settings):
+            if len(settings) == 1:
+                entrants += settings
+            elif self.report.obstacle(settings):
                 return []
-            entrants += self.report.ranking(settings)[:1] if len(settings) > 1 else settings
+            else:
+                entrants += self.report.ranking(settings)[:1]
         return entrants
 
     def _notes(self) -> Iterator[str]:
@@ -219,7 +241,8 @@ class PaperTable:
             yield from captions.watched_notes(report)
         yield from self._bold_notes()
         yield from captions.setting_notes(report, logged)
-        yield from budgets.sentences(report, self.differing_budgets, {row: self.settings_of(row) for row in self.rows})
+        rows = {row: self.settings_of(row) for row in self.rows}
+        yield from budgets.sentences(report, self.differing_budgets, rows)
         for metric in logged:
             if report.metrics and not report.has(metric):
                 yield f"No run has {metric}. {suggestion(metric, sorted(report.metrics))}"
@@ -243,7 +266,8 @@ class PaperTable:
                 yield f"The rows train with different losses, so their {metric} does not compare."
             if contests[metric] and is_lower_better(metric) is None:
                 yield f"No {metric} is bold, since report.better does not say which way it is better."
-        if any(len(by_data(each for each in column.settings.values() if each.ended)) > 1 for column in self.columns):
+        groups = [by_data(each for each in column.settings.values() if each.ended) for column in self.columns]
+        if any(len(of_column) > 1 for of_column in groups):
             yield "Rows that ran on different data are not ranked against each other."
 
 

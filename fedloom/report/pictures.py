@@ -38,10 +38,16 @@ def _labels_at(shards_url: str) -> Figure:
     return label_distribution(open_shards(shards_url))
 
 
+def _picture_key(plot: Callable[[Any], Figure | None], shown: object) -> tuple[object, bytes]:
+    return plot, hashlib.sha256(pickle.dumps(shown)).digest()
+
+
 # A sweep's cells often have the same split, the same timeline or the same staleness.
-@cached(LRUCache(maxsize=64), key=lambda plot, shown: (plot, hashlib.sha256(pickle.dumps(shown)).digest()))
+@cached(LRUCache(maxsize=64), key=_picture_key)
 def _png(plot: Callable[[Any], Figure | None], shown: object) -> bytes:
+    """The PNG file of a plot. It is empty if the plot has nothing to show."""
     file = io.BytesIO()
-    if figure := plot(shown):
+    figure = plot(shown)
+    if figure:
         figure.savefig(file, format="png")
     return file.getvalue()

@@ -19,7 +19,7 @@ class TrialResult(BaseModel):
     values: dict[str, Any]
     status: TrialStatus
     rounds: int | None
-    """The round at which it was last scored."""
+    """The round at which the trial was last scored."""
     score: float | None
     run_id: str | None
 
@@ -44,9 +44,14 @@ class SearchResult(BaseModel):
         That is so if the winner is in the range's outer tenth, or if no trial lay further out.
         """
         range_ = self.ranges[option]
-        if not self.best or (position := range_.position(self.best.values[option])) is None:
+        if not self.best:
+            return None
+        position = range_.position(self.best.values[option])
+        if position is None:
             return None
         tried = [range_.position(trial.values[option]) or 0 for trial in self.trials if trial.status != "failed"]
         if position < 0.5 and position <= max(_EDGE, min(tried)):
             return "lower"
-        return "upper" if position > 0.5 and position >= min(1 - _EDGE, max(tried)) else None
+        if position > 0.5 and position >= min(1 - _EDGE, max(tried)):
+            return "upper"
+        return None

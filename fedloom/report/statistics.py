@@ -27,12 +27,22 @@ class Estimate:
 
 
 def estimate(values: Iterable[float]) -> Estimate:
+    """The mean of these values, one for each seed, with its spread."""
     sample = np.fromiter(values, float)
-    if len(sample) < 2:
-        return Estimate(len(sample), float(sample[0]) if len(sample) else math.nan)
+    if len(sample) == 0:
+        return Estimate()
+    if len(sample) == 1:
+        return Estimate(seeds=1, mean=float(sample[0]))
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        p_value = 2 * special.stdtr(len(sample) - 1, -abs(sample.mean() / _standard_error(sample)))
-        return Estimate(len(sample), float(sample.mean()), float(margin(sample)), float(p_value), float(std(sample)))
+        t = sample.mean() / _standard_error(sample)
+        p_value = 2 * special.stdtr(len(sample) - 1, -abs(t))
+        return Estimate(
+            seeds=len(sample),
+            mean=float(sample.mean()),
+            margin=float(margin(sample)),
+            p_value=float(p_value),
+            std=float(std(sample)),
+        )
 
 
 def paired_difference(values: Mapping[int, float], baseline: Mapping[int, float]) -> Estimate:
@@ -42,10 +52,12 @@ def paired_difference(values: Mapping[int, float], baseline: Mapping[int, float]
 
 def margin(samples: Array) -> Array:
     """Half the width of the mean's interval along the first axis, which needs two seeds or more."""
-    return np.asarray(special.stdtrit(len(samples) - 1, (1 + CONFIDENCE) / 2) * _standard_error(samples))
+    quantile = special.stdtrit(len(samples) - 1, (1 + CONFIDENCE) / 2)
+    return np.asarray(quantile * _standard_error(samples))
 
 
 def std(samples: Array) -> Array:
+    """The sample standard deviation along the first axis."""
     return np.asarray(samples.std(axis=0, ddof=1))
 
 

@@ -23,7 +23,8 @@ def results(report: Report) -> TextTable:
     table = TextTable(report.name, list(cells[0]), rows, notes(report))
     best = {each.name for each in report.best}
     for row, setting in enumerate(report.settings):
-        table.bold.update((row, column) for column in range(len(table.header)) if setting.name in best)
+        if setting.name in best:
+            table.bold.update((row, column) for column in range(len(table.header)))
         table.warnings.update((row, column) for column, cell in enumerate(rows[row]) if column and cell == "missed")
         if setting.statuses["diverged"] or setting.statuses["failed"]:
             table.warnings.add((row, 1))
@@ -80,6 +81,7 @@ def every_run(report: Report) -> TextTable:
 
 
 def _seeds(setting: SettingResult) -> str:
+    """The number of a setting's runs that finished, with the statuses of the others in brackets."""
     statuses = setting.statuses
     finished = statuses.pop("finished", 0)
     others = ", ".join(f"{count} {status}" for status, count in sorted(statuses.items()))
@@ -98,4 +100,6 @@ def _difference(report: Report, setting: SettingResult, quantity: str, baseline:
 
 
 def _p(value: float) -> str:
-    return NO_VALUE if math.isnan(value) else "< 0.001" if value < 0.001 else f"{value:.3f}"
+    if math.isnan(value):
+        return NO_VALUE
+    return "< 0.001" if value < 0.001 else f"{value:.3f}"

@@ -23,11 +23,11 @@ class TextTable:
     title: str
     header: list[str]
     rows: list[list[str]]
-    """The first cell of each is its name."""
+    """The rows' cells. The first cell of a row is its name."""
     notes: list[str] = field(default_factory=list)
     """The caption's sentences: what a reader must know to read the table correctly."""
     groups: dict[int, str] = field(default_factory=dict)
-    """By column, a heading above its own. Neighbours that have the same one share it."""
+    """The heading of each column's group, which stands above its own. Neighbours that have the same one share it."""
     bold: set[Place] = field(default_factory=set)
     warnings: set[Place] = field(default_factory=set)
     """The cells that tell of a missed target, or of a run that did not finish."""
@@ -45,10 +45,14 @@ class TextTable:
         return parts
 
     def width(self, column: int, wrap: bool = False) -> int:
-        """The characters that a column needs, if its heading wraps between words, and with `wrap` its cells too."""
+        """The number of characters that a column needs. Its heading wraps between words, and with `wrap` its cells."""
+        heading = self.header[column]
         cells = [row[column] for row in self.rows]
-        pieces = [*self.header[column].split(), *(" ".join(cells).split() if wrap else cells)]
-        return max([min(cell_len(self.header[column]), _UNWRAPPED), *map(cell_len, pieces)])
+        if wrap:
+            cells = " ".join(cells).split()
+        widths = [cell_len(piece) for piece in [*heading.split(), *cells]]
+        unwrapped = min(cell_len(heading), _UNWRAPPED)
+        return max([unwrapped, *widths])
 
 
 def listed(names: Iterable[str]) -> str:

@@ -21,12 +21,13 @@ def searches_of(report: Report) -> dict[str, SearchResult]:
 
 
 def option_names(report: Report) -> dict[str, str]:
-    """Each tuned option with its short name."""
-    return short_names(dict.fromkeys(option for search in searches_of(report).values() for option in search.ranges))
+    """The short name of each tuned option, by its dotted name."""
+    options = (option for search in searches_of(report).values() for option in search.ranges)
+    return short_names(dict.fromkeys(options))
 
 
 def trials_frame(report: Report) -> pd.DataFrame:
-    """A row per trial, with a column for each tuned option. It is empty if nothing was tuned."""
+    """The table with a row for each trial and a column for each tuned option. It is empty if nothing was tuned."""
     rows = [
         {"setting": name, "trial": trial.number, "status": trial.status, "winner": trial is search.best}
         | {"rounds": trial.rounds, "metric": search.metric, "score": trial.score, "run_id": trial.run_id}
@@ -40,9 +41,11 @@ def trials_frame(report: Report) -> pd.DataFrame:
 
 def winners(report: Report) -> TextTable | None:
     """The table of each tuned setting's winning values, or None if nothing was tuned."""
-    if not (searches := searches_of(report)):
+    searches = searches_of(report)
+    if not searches:
         return None
-    options, scores = option_names(report), [_score(search) for search in searches.values()]
+    options = option_names(report)
+    scores = [_score(search) for search in searches.values()]
     units = {search.metric: unit_of(search.metric, scores) for search in searches.values()}
     header = ["Setting", *options.values(), *(unit.title for unit in units.values()), "Trials"]
     table = TextTable("Tuned values", header, [], ["Each setting's values are those of its best trial."])
@@ -52,26 +55,31 @@ def winners(report: Report) -> TextTable | None:
         cells += [unit.number(_score(search)) if each == search.metric else NO_VALUE for each, unit in units.items()]
         counts = sorted(Counter(trial.status for trial in search.trials).items())
         table.rows.append([name, *cells, ", ".join(f"{count} {status}" for status, count in counts)])
-        table.warnings.update((row, at) for at, each in enumerate(options, 1) if each in values and search.edge(each))
+        for column, option in enumerate(options, start=1):
+            if option in values and search.edge(option):
+                table.warnings.add((row, column))
     table.notes.append("Trials ran on one seed, and were ranked on validation data alone.")
     return table
 
 
 def warnings(report: Report) -> list[str]:
-    """What may make the tuned settings look other than they are."""
+    """The warnings about searches that are unfinished, had failures or may have missed a better value."""
     at_edges: dict[tuple[str, str, str], list[str]] = {}
     sentences = []
     for name, search in searches_of(report).items():
         for option, range_ in search.ranges.items():
-            if edge := search.edge(option):
+            edge = search.edge(option)
+            if edge:
                 at_edges.setdefault((option, edge, show_value(range_.values)), []).append(name)
+        failed = sum(trial.status == "failed" for trial in search.trials)
         if not search.is_over:
             sentences.append(f"{name} is still being tuned.")
         elif not search.best:
             sentences.append(f"No trial of {name} finished, so it has no runs. Change its ranges.")
-        elif failed := sum(trial.status == "failed" for trial in search.trials):
+        elif failed:
             sentences.append(f"{plural(failed, 'trial')} of {name} failed, so running again may change its winner.")
-    if leaking := [each.name for each in report.settings if each.search and each.test_rows == "redrawn"]:
+    leaking = [each.name for each in report.settings if each.search and each.test_rows == "redrawn"]
+    if leaking:
         sentences.append(
             f"The trials of {first_few(leaking)} may have run on rows that a seed tests on. Run the sweep again."
         )

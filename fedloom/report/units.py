@@ -36,10 +36,7 @@ _SHARES = ("accuracy", "macro_f1", "participation")
 _BYTES = ("B", "kB", "MB", "GB", "TB")
 _TRAFFIC = ("bytes", "bytes_up", "bytes_down")
 UPLOADS = tuple(f"uploads_{outcome}" for outcome in ("applied", "dropped", "rejected", "discarded"))
-_COUNTS = (
-    *("round", CLIENTS_PER_ROUND, "rounds_skipped", "client_epochs", "wasted_epochs"),
-    *UPLOADS,
-)
+_COUNTS = ("round", CLIENTS_PER_ROUND, "rounds_skipped", "client_epochs", "wasted_epochs", *UPLOADS)
 _RUNNING_TOTALS = (*_TRAFFIC, *_COUNTS, "sim_time_s", "epsilon", "participation", "staleness_mean", "staleness_max")
 
 
@@ -49,9 +46,9 @@ def is_running_total(metric: str) -> bool:
 
 
 def lower_is_better(metric: str) -> bool | None:
-    """True for losses and errors, for what a run spends, for unevenness among clients, and for an attack's success.
+    """Whether lower values of a metric are better, or None if its name does not tell.
 
-    None for a metric whose name does not tell.
+    They are for losses and errors, for what a run spends, for unevenness among clients, and for an attack's success.
     """
     if is_running_total(metric):
         return metric not in ("participation", "uploads_applied")
@@ -74,16 +71,20 @@ class Unit:
         return f"{self.name} ({self.symbol})" if self.symbol else self.name
 
     def number(self, value: float, sign: str = "") -> str:
+        """A value as text in this unit. With `sign` "+", a positive one has its sign too."""
+        if math.isnan(value):
+            return NO_VALUE
         scaled = value * self.factor
         style = f"z,.{self.decimals}f" if abs(scaled) < 1e9 else ".2e"
-        return format(scaled, sign + style) if not math.isnan(value) else NO_VALUE
+        return format(scaled, sign + style)
 
     def rounded(self, value: float) -> float:
         return round(value * self.factor, self.decimals)
 
     def with_spread(self, estimate: Estimate, spread: str, sign: str = "") -> str:
         """The mean ± the standard deviation if `spread` is "std", and otherwise ± half of the interval."""
-        mean, width = self.number(estimate.mean, sign), estimate.std if spread == "std" else estimate.margin
+        mean = self.number(estimate.mean, sign)
+        width = estimate.std if spread == "std" else estimate.margin
         return mean if math.isnan(width) else f"{mean} ± {self.number(width)}"
 
 
@@ -91,7 +92,8 @@ def unit_of(metric: str, values: Iterable[float]) -> Unit:
     """A unit in which the smallest of `values` keeps three digits or more. Accuracy and F1 are percentages."""
     if metric in TO_TARGET:
         cost = unit_of(TO_TARGET[metric], values)
-        return dataclasses.replace(cost, name=f"{'Rounds' if cost.name == 'Round' else cost.name} to target")
+        name = "Rounds" if cost.name == "Round" else cost.name
+        return dataclasses.replace(cost, name=f"{name} to target")
     name = _TITLES.get(metric) or _title(metric)
     if any(share in metric for share in _SHARES):
         return Unit(name, "%", 100, 2)
@@ -100,7 +102,7 @@ def unit_of(metric: str, values: Iterable[float]) -> Unit:
         thousands = min(max(int(math.log10(smallest)) // 3, 0), len(_BYTES) - 1)
         return Unit(name, _BYTES[thousands], 1000.0**-thousands, _decimals(smallest / 1000**thousands, 3))
     if metric in _COUNTS:
-        return Unit(name, decimals=int(smallest < 100))
+        return Unit(name, decimals=1 if smallest < 100 else 0)
     if metric == "sim_time_s":
         return Unit(name, "s", decimals=_decimals(smallest, 3))
     return Unit(name, decimals=_decimals(smallest, 3 if metric == "epsilon" else 4))
@@ -108,11 +110,14 @@ def unit_of(metric: str, values: Iterable[float]) -> Unit:
 
 def _title(metric: str) -> str:
     for pattern, phrase in _PHRASES.items():
-        if found := re.fullmatch(pattern, metric):
+        found = re.fullmatch(pattern, metric)
+        if found:
             return phrase.format(_title(found[1]))
-    words = re.sub(rf"\b({'|'.join(_SPELLINGS)})\b", lambda word: _SPELLINGS[word[0]], metric.replace("_", " "))
+    specially_spelled = rf"\b({'|'.join(_SPELLINGS)})\b"
+    words = re.sub(specially_spelled, lambda word: _SPELLINGS[word[0]], metric.replace("_", " "))
     return words[:1].upper() + words[1:]
 
 
 def _decimals(value: float, digits: int) -> int:
+    """The number of decimals, at most 8, that shows a value to this many significant digits."""
     return min(max(digits - 1 - math.floor(math.log10(value)), 0), 8)

@@ -11,7 +11,8 @@ from fedloom.report.units import unit_of
 
 def client_spread(clients: pd.DataFrame) -> Figure | None:
     """Plot the clients' scores from lowest to highest, beside the global model's accuracy on the same clients."""
-    if not (column := next((name for name in clients if name.startswith("personal_")), None)):
+    column = next((name for name in clients if name.startswith("personal_")), None)
+    if not column:
         return None
     figure, [[axes]] = new_panels("client spread", 6, 3.6)
     lines = {column: ("Personal model", COLOURS[0])}
@@ -21,7 +22,7 @@ def client_spread(clients: pd.DataFrame) -> Figure | None:
         and "accuracy" in clients
         and not np.allclose(clients["accuracy"], clients[column], equal_nan=True)
     ):
-        lines["accuracy"] = "Global model", GREY
+        lines["accuracy"] = ("Global model", GREY)
     for name, (label, colour) in lines.items():
         scores = np.sort(clients[name].dropna())
         axes.stairs(scores, np.linspace(0, 100, len(scores) + 1), baseline=None, color=colour, label=label, linewidth=2)

@@ -1,5 +1,7 @@
 """The curves that go with the paper's table: a panel for each column, and a line for each row."""
 
+import math
+
 from matplotlib.figure import Figure
 
 from fedloom.options.report import TO_TARGET
@@ -18,10 +20,12 @@ def drawn_metric(table: PaperTable) -> str:
 
 def draw_columns(table: PaperTable) -> Figure:
     """Draw the first columns and rows of the table. A row has the same style in every panel."""
-    report, metric = table.report, drawn_metric(table)
-    columns, names = table.columns[:MOST_PANELS], table.rows[:MOST_CURVES]
-    rows = -(-len(columns) // _MOST_ACROSS)
-    across = -(-len(columns) // rows)
+    report = table.report
+    metric = drawn_metric(table)
+    columns = table.columns[:MOST_PANELS]
+    names = table.rows[:MOST_CURVES]
+    rows = math.ceil(len(columns) / _MOST_ACROSS)
+    across = math.ceil(len(columns) / rows)
     lines = {name: [column.settings[name] for column in columns if name in column.settings] for name in names}
     figure = figure_with_legend(report, lines, metric, max(3.4 * across, 5.2), 3 * rows)
     for index, column in enumerate(columns):

@@ -32,7 +32,8 @@ _LOG_FROM_RATIO = 30
 def learning_curve(history: pd.DataFrame) -> Figure | None:
     """Plot each score above the loss, against rounds and against simulated time. The user's own come first."""
     own = [score for score in map(score_of, history.columns) if score and score not in BUILT_IN_METRICS]
-    scores = [*list(dict.fromkeys(own))[:_MOST_OWN], *BUILT_IN_METRICS]
+    first_own = list(dict.fromkeys(own))[:_MOST_OWN]
+    scores = [*first_own, *BUILT_IN_METRICS]
     metrics = [metric for metric in scores if _columns(history, metric)]
     if not metrics:
         return None
@@ -57,6 +58,7 @@ def learning_curve(history: pd.DataFrame) -> Figure | None:
 
 
 def _columns(history: pd.DataFrame, metric: str) -> dict[str, tuple[str, str]]:
+    """The history's columns that hold values of a metric, each with the label and the colour of its line."""
     columns = {pattern.format(metric): line for pattern, line in _LINES.items()}
     return {name: line for name, line in columns.items() if name in history and np.isfinite(history[name]).any()}
 

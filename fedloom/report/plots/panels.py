@@ -19,8 +19,12 @@ from matplotlib.transforms import offset_copy
 from fedloom.report.plots.style import DPI
 
 # In inches. The left margin has room for a label beside "1,000,000".
-_LEFT, _RIGHT, _TOP, _BOTTOM = 1.1, 0.3, 0.3, 0.5
-_GAP, _TICKS = 0.2, 0.28
+_LEFT = 1.1
+_RIGHT = 0.3
+_TOP = 0.3
+_BOTTOM = 0.5
+_GAP = 0.2
+_TICKS = 0.28
 
 _is_reusing = ContextVar("is_reusing", default=False)
 # Matplotlib is not safe in threads, and a worker may have several.
@@ -30,9 +34,12 @@ _drawing = threading.Lock()
 @contextlib.contextmanager
 def reusing_figures() -> Iterator[None]:
     """Draw on the figures of earlier plots. Save each plot before making the next."""
-    with _drawing, contextlib.ExitStack() as stack:
-        stack.callback(_is_reusing.reset, _is_reusing.set(True))
-        yield
+    with _drawing:
+        token = _is_reusing.set(True)
+        try:
+            yield
+        finally:
+            _is_reusing.reset(token)
 
 
 def new_panels(
@@ -42,7 +49,8 @@ def new_panels(
 
     The panels of a column share their x axis, and those of a row their y axis.
     """
-    figure, panels = (_kept if _is_reusing.get() else _build)(plot, width, height, rows, columns)
+    build = _kept if _is_reusing.get() else _build
+    figure, panels = build(plot, width, height, rows, columns)
     figure.legends.clear()
     for panel in panels.flat:
         for artist in [*panel.lines, *panel.collections, *panel.patches, *panel.images, panel.get_legend()]:

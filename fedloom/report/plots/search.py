@@ -29,12 +29,14 @@ _MARKS: dict[str, dict[str, Any]] = {
 
 
 def panels_of(report: Report) -> list[tuple[str, SearchResult, str]]:
-    """Each setting's name and search, with each of its tuned options."""
+    """The panels to draw: for each tuned option of each setting, the setting's name, its search and the option."""
     return [(name, search, option) for name, search in searches_of(report).items() for option in search.ranges]
 
 
 def draw_search(report: Report) -> Figure:
-    shown, names = panels_of(report)[:MOST_PANELS], option_names(report)
+    """Draw the first panels of the report's searches, over one legend."""
+    shown = panels_of(report)[:MOST_PANELS]
+    names = option_names(report)
     across = min(len(shown), _PANELS_ACROSS)
     down = math.ceil(len(shown) / across)
     figure = new_figure(max(3.4 * across, 6.4), 2.6 * down + 0.5)
@@ -49,7 +51,8 @@ def draw_search(report: Report) -> Figure:
 
 
 def _draw_trials(panel: Axes, search: SearchResult, option: str) -> None:
-    range_, unit = search.ranges[option], unit_of(search.metric, [])
+    range_ = search.ranges[option]
+    unit = unit_of(search.metric, [])
     if range_.kind == "choice":
         labels = [textwrap.fill(show_value(value), 14) for value in range_.values]
         panel.set_xticks(range(len(labels)), labels, parse_math=False)
@@ -81,4 +84,7 @@ def _draw_trials(panel: Axes, search: SearchResult, option: str) -> None:
 
 
 def _kind(trial: TrialResult, search: SearchResult) -> str:
-    return "winner" if trial is search.best else "finished" if trial.status == "finished" else "stopped early"
+    """The key in `_MARKS` of a trial that has a score."""
+    if trial is search.best:
+        return "winner"
+    return "finished" if trial.status == "finished" else "stopped early"

@@ -45,8 +45,11 @@ def literal_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[s
 
 def time_unit(longest_s: float) -> tuple[str, float]:
     """The label of an axis of simulated time, and the seconds in its unit."""
-    symbol, seconds = ("h", 3600) if longest_s >= 3 * 3600 else ("min", 60) if longest_s >= 600 else ("s", 1)
-    return f"Simulated time ({symbol})", seconds
+    if longest_s >= 3 * 3600:
+        return "Simulated time (h)", 3600
+    if longest_s >= 600:
+        return "Simulated time (min)", 60
+    return "Simulated time (s)", 1
 
 
 def evenly_spaced(length: int, most: int) -> Array:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -43,7 +44,8 @@ class MeanCurve(NamedTuple):
 
 
 def _finite_points(run: RunResult, axis: str, metric: str) -> tuple[Array, Array]:
-    x, y = run.column(axis), run.column(metric)
+    x = run.column(axis)
+    y = run.column(metric)
     known = np.isfinite(x) & np.isfinite(y)
     return x[known], y[known]
 
@@ -54,9 +56,11 @@ def mean_curve(runs: list[RunResult], axis: str, metric: str, spread: str = "int
     Seeds reach their evaluations at different times, so each is interpolated linearly between its own.
     """
     series = [_finite_points(run, axis, metric) for run in runs if run.status == "finished"]
-    if not (series := [(x, y) for x, y in series if len(x)]):
+    series = [(x, y) for x, y in series if len(x)]
+    if not series:
         return None
-    start, end = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
+    start = max(x[0] for x, _ in series)
+    end = min(x[-1] for x, _ in series)
     if start <= end:
         shared = np.unique(np.concatenate([x[(start <= x) & (x <= end)] for x, _ in series]))
         shared = shared[evenly_spaced(len(shared), _MOST_POINTS)]
@@ -64,9 +68,11 @@ def mean_curve(runs: list[RunResult], axis: str, metric: str, spread: str = "int
     else:
         # They share no range, so the seeds' first evaluations are averaged, then their second, and so on.
         count = min(len(x) for x, _ in series)
-        shared, samples = np.mean([x[:count] for x, _ in series], axis=0), np.array([y[:count] for _, y in series])
+        shared = np.mean([x[:count] for x, _ in series], axis=0)
+        samples = np.array([y[:count] for _, y in series])
     half_width = std if spread == "std" else margin
-    return MeanCurve(shared, samples.mean(axis=0), half_width(samples) if len(series) > 1 else None)
+    band = half_width(samples) if len(series) > 1 else None
+    return MeanCurve(shared, samples.mean(axis=0), band)
 
 
 def drawn_settings(report: Report) -> list[SettingResult]:
@@ -96,11 +102,12 @@ def draw(report: Report, axes: Sequence[str] = AXES) -> Figure:
     """Draw a panel for each of `axes`, two to a row, over one legend."""
     settings = drawn_settings(report)
     columns = min(len(axes), 2)
-    rows = -(-len(axes) // columns)
+    rows = math.ceil(len(axes) / columns)
     lines = {setting.name: [setting] for setting in settings}
     figure = figure_with_legend(report, lines, report.metric, 5.2 * columns, 3.3 * rows)
     for index, axis in enumerate(axes, start=1):
-        draw_panel(figure.add_subplot(rows, columns, index), report, dict(enumerate(settings)), axis, report.metric)
+        panel = figure.add_subplot(rows, columns, index)
+        draw_panel(panel, report, dict(enumerate(settings)), axis, report.metric)
     return figure
 
 
@@ -111,13 +118,15 @@ def figure_with_legend(
     handles, labels = _legend(report, lines, metric)
     widest = max(len(line) for label in labels for line in label.splitlines())
     columns = max(1, min(len(labels), int(_CHARACTERS_PER_INCH * width) // (widest + 9)))
-    legend_height = 0.2 * -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    text_lines = sum(label.count("\n") + 1 for label in labels)
+    legend_height = 0.2 * math.ceil(text_lines / columns)
     figure = Figure(figsize=(width, height + legend_height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08))
     literal_legend(figure, handles, labels, loc="outside lower center", ncols=columns, fontsize=9)
     return figure
 
 
 def encode(figure: Figure, format: str) -> bytes:
+    """The figure as a file in png, pdf or svg. The file holds no date, so the same figure gives the same bytes."""
     content = io.BytesIO()
     # Conferences refuse the Type 3 fonts that are the default.
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "fedloom"}), warnings.catch_warnings():
@@ -142,7 +151,8 @@ def _legend(report: Report, lines: Mapping[str, list[SettingResult]], metric: st
             label += " (global model)"
         elif not metric.startswith("personal_") and any(is_personal(setting, metric) for setting in settings):
             label += " (personal models)"
-        label += f" ({diverged[name]} diverged)" if diverged[name] else ""
+        if diverged[name]:
+            label += f" ({diverged[name]} diverged)"
         entries.append((Line2D([], [], **_style(index)), textwrap.fill(label, 56)))
     if any(diverged.values()):
         entries.append((Line2D([], [], color=GREY, linewidth=0.7, marker="x"), "a run that diverged"))
@@ -170,15 +180,23 @@ def draw_panel(panel: Axes, report: Report, settings: Mapping[int, SettingResult
         panel.set_ylim(panel.get_ylim())
 
     for index, setting in settings.items():
-        curve, colour = curves[index], _style(index)["color"]
+        curve = curves[index]
+        colour = _style(index)["color"]
         if curve and curve.margin is not None:
-            low, high = ((curve.mean + sign * curve.margin) * y_unit.factor for sign in (-1, 1))
+            low = (curve.mean - curve.margin) * y_unit.factor
+            high = (curve.mean + curve.margin) * y_unit.factor
             panel.fill_between(curve.x * x_unit.factor, low, high, color=colour, alpha=0.1, linewidth=0)
         for run in setting.runs:
-            if run.status == "diverged" and len((known := _finite_points(run, axis, metric))[0]):
-                x, y = known[0] * x_unit.factor, known[1] * y_unit.factor
-                y = np.clip(y, *panel.get_ylim()) if ends else y
-                panel.plot(x, y, color=colour, linewidth=0.7, marker="x", markevery=[-1], clip_on=False)
+            if run.status != "diverged":
+                continue
+            x, y = _finite_points(run, axis, metric)
+            if not len(x):
+                continue
+            x = x * x_unit.factor
+            y = y * y_unit.factor
+            if ends:
+                y = np.clip(y, *panel.get_ylim())
+            panel.plot(x, y, color=colour, linewidth=0.7, marker="x", markevery=[-1], clip_on=False)
 
     if ends and 0 < _LOG_FROM_RATIO * min(ends) < max(ends):
         panel.set_xscale("log")

@@ -1,5 +1,7 @@
 """The plots of a run's uploads: the timeline of the clients' tasks, and the histogram of staleness."""
 
+import math
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -17,7 +19,8 @@ _MOST_CLIENTS = 100
 _MOST_TASKS = 3000
 _MOST_OUTLINED_PER_CLIENT = 80
 _TIME_BINS = 600
-_FEWEST_BARS, _MOST_BARS = 5, 60
+_FEWEST_BARS = 5
+_MOST_BARS = 60
 
 
 def timeline(uploads: pd.DataFrame) -> Figure | None:
@@ -50,7 +53,8 @@ def timeline(uploads: pd.DataFrame) -> Figure | None:
 def _draw_tasks(panel: Axes, tasks: pd.DataFrame, clients: Array) -> None:
     rows = np.searchsorted(clients, tasks["client"])
     outcomes = pd.Categorical(tasks["outcome"], list(_COLOURS)).codes
-    start, end = tasks["start"].to_numpy(), tasks["end"].to_numpy()
+    start = tasks["start"].to_numpy()
+    end = tasks["end"].to_numpy()
     colours = to_rgba_array(list(_COLOURS.values()))
     if len(tasks) <= _MOST_TASKS and np.bincount(rows).max() <= _MOST_OUTLINED_PER_CLIENT:
         # A gap at its end separates a task from the next, and the outline keeps a very short one in sight.
@@ -68,13 +72,14 @@ def _draw_tasks(panel: Axes, tasks: pd.DataFrame, clients: Array) -> None:
         pixels[..., 3:] = np.sqrt(total)
         extent = (0, end.max(), len(clients) - 0.5, -0.5)
         panel.imshow(pixels.clip(0, 1), aspect="auto", interpolation="nearest", extent=extent)
-    ticks = np.arange(0, len(clients), -(-len(clients) // 12))
+    ticks = np.arange(0, len(clients), math.ceil(len(clients) / 12))
     panel.set_yticks(ticks, [f"{client:,}" for client in clients[ticks]])
     panel.set_ylim(len(clients) - 0.5, -0.5)
 
 
 def _draw_load(panel: Axes, tasks: pd.DataFrame) -> None:
-    edges, below = np.linspace(0, tasks["end"].max(), _TIME_BINS + 1), np.zeros(_TIME_BINS)
+    edges = np.linspace(0, tasks["end"].max(), _TIME_BINS + 1)
+    below = np.zeros(_TIME_BINS)
     for outcome, colour in _COLOURS.items():
         chosen = tasks[tasks["outcome"] == outcome]
         above = below + _mean_busy(chosen["start"].to_numpy(), chosen["end"].to_numpy(), edges)
@@ -85,7 +90,7 @@ def _draw_load(panel: Axes, tasks: pd.DataFrame) -> None:
 
 
 def _mean_busy(start: Array, end: Array, edges: Array) -> Array:
-    """How many of the tasks were running, on average, between each two edges."""
+    """The mean number of tasks that were running between each two edges."""
 
     def time_since(moments: Array) -> Array:
         moments = np.sort(moments)
@@ -100,7 +105,8 @@ def staleness_histogram(uploads: pd.DataFrame) -> Figure | None:
     arrived = uploads[uploads["outcome"].isin(["applied", "discarded"])]
     if arrived.empty:
         return None
-    staleness, applied = arrived["staleness"].to_numpy(), (arrived["outcome"] == "applied").to_numpy()
+    staleness = arrived["staleness"].to_numpy()
+    applied = (arrived["outcome"] == "applied").to_numpy()
     width = int(staleness.max()) // _MOST_BARS + 1
     bars = max(int(staleness.max()) // width + 1, _FEWEST_BARS)
     centres = np.arange(bars) * width + (width - 1) / 2
