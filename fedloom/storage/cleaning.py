@@ -40,11 +40,11 @@ class Cleaning:
     kept: dict[str, tuple[Reason, int]] = field(default_factory=dict)
     """The runs whose checkpoints stay, each with the reason and their size."""
     personal: set[str] = field(default_factory=set)
-    """The runs among the items that have personal models."""
+    """The ids of the runs among the items that have personal models."""
     is_busy: bool = False
     """Whether all shards stay, since a sweep or a run that is starting may be about to use any."""
     failures: list[str] = field(default_factory=list)
-    """Why some things could not be removed. What is left of them is not among the items."""
+    """The message of each removal that failed. What it has left is not among the items."""
     are_versions_kept: bool = False
     """Whether the bucket keeps what was removed as earlier versions, so that no space is free yet."""
 
@@ -52,7 +52,9 @@ class Cleaning:
         """Remove an item's files and folders in this order, count what has gone, and return the size of the rest."""
         try:
             for name in names:
-                self.are_versions_kept |= not item.store.remove(name)
+                is_freed = item.store.remove(name)
+                if not is_freed:
+                    self.are_versions_kept = True
         except NotRemoved as error:
             self.failures.append(str(error))
             left = sum(_sizes_under(item.store, names).values())
@@ -70,11 +72,7 @@ def clean(store: Store, only: Collection[str] = (), personal: bool = False, remo
     """
     cleaning = Cleaning()
     files = _files(store)
-    sizes: Counter[str] = Counter()
-    for name, details in files.items():
-        parts = name.split("/")
-        if parts[0] != "runs" or (len(parts) > 3 and parts[2] in _CHECKPOINTS):
-            sizes["/".join(parts[:2])] += 0 if _TEMPORARY.match(name) else details["size"]
+    sizes = _removable_sizes(files)
 
     def found(item: Item) -> None:
         if not remove:
@@ -86,7 +84,8 @@ def clean(store: Store, only: Collection[str] = (), personal: bool = False, remo
             cleaning.remove(item, [item.name])
 
     for run_id in only or run_ids(store):
-        if size := sizes[f"runs/{run_id}"]:
+        size = sizes[f"runs/{run_id}"]
+        if size:
             _clean_run(store, run_id, size, personal, remove, cleaning)
     if only:
         return cleaning
@@ -98,8 +97,9 @@ def clean(store: Store, only: Collection[str] = (), personal: bool = False, remo
         folder, _, key = name.partition("/")
         if folder == "shards" and not key.startswith(".") and needed is not None and key not in needed:
             found(Item("shards", store, name, size))
-            if not store.is_local and (copy := sum((cache / name).sizes().values())):
-                found(Item("shards", cache, name, copy))
+            copy_size = 0 if store.is_local else sum((cache / name).sizes().values())
+            if copy_size:
+                found(Item("shards", cache, name, copy_size))
         # A run writes its frozen weights again whenever it starts or resumes.
         elif folder == "frozen" and not key.startswith(".") and not (cleaning.is_busy or is_running):
             found(Item("frozen", store, name, size))
@@ -108,7 +108,20 @@ def clean(store: Store, only: Collection[str] = (), personal: bool = False, remo
     return cleaning
 
 
+def _removable_sizes(files: dict[str, dict[str, Any]]) -> Counter[str]:
+    """The size of each entry such as `shards/DIGEST`, without temporary files. Of a run, only checkpoints count."""
+    sizes: Counter[str] = Counter()
+    for name, details in files.items():
+        parts = name.split("/")
+        if parts[0] != "runs" or (len(parts) > 3 and parts[2] in _CHECKPOINTS):
+            entry = "/".join(parts[:2])
+            sizes[entry] += 0 if _TEMPORARY.match(name) else details["size"]
+    return sizes
+
+
 def _clean_run(store: Store, run_id: str, size: int, personal: bool, remove: bool, cleaning: Cleaning) -> None:
+    """Add a run's checkpoints to what can go, or to what is kept. With `remove`, remove those that can go."""
+
     def reason_to_keep() -> Reason | None:
         try:
             record = RunRecord.read(store, run_id)
@@ -116,9 +129,11 @@ def _clean_run(store: Store, run_id: str, size: int, personal: bool, remove: boo
             return "later format"
         if not record.ended:
             return "unfinished"
-        # A record that does not say is of a version in which only clients' states could hold them.
-        has_states = record.has_personal_models is None and (run_folder(store, run_id) / "clients").names()
-        if record.has_personal_models or has_states:
+        has_personal_models = record.has_personal_models
+        if has_personal_models is None:
+            # The record was written before this field existed, when only the clients' states could hold them.
+            has_personal_models = bool((run_folder(store, run_id) / "clients").names())
+        if has_personal_models:
             if not personal:
                 return "personal"
             cleaning.personal.add(run_id)
@@ -138,7 +153,7 @@ def _clean_run(store: Store, run_id: str, size: int, personal: bool, remove: boo
         except LeaseHeld:
             reason = "running"
     if reason:
-        cleaning.kept[run_id] = reason, size
+        cleaning.kept[run_id] = (reason, size)
     if reason and size >= item.size:
         cleaning.personal.discard(run_id)
 
@@ -158,7 +173,9 @@ def _needed_shards(store: Store, cleaning: Cleaning) -> tuple[set[str] | None, b
             continue
         if is_held or not record.ended or run_id in cleaning.kept:
             needed.add(record.shards)
-    return needed if is_known else None, is_running
+    if not is_known:
+        return None, is_running
+    return needed, is_running
 
 
 def _is_held(folder: Store) -> bool:
@@ -176,6 +193,7 @@ def _sizes_under(store: Store, names: Sequence[str]) -> dict[str, int]:
 
 
 def _files(store: Store) -> dict[str, dict[str, Any]]:
+    """The file system's details of every file in a store, by its name there."""
     root = store.url.removeprefix("s3://")
     return {path.removeprefix(f"{root}/"): details for path, details in store.find().items()}
 
@@ -184,7 +202,8 @@ def _abandoned(store: Store, files: dict[str, dict[str, Any]]) -> Iterator[Item]
     """The temporary files and folders that nothing has written to for long."""
     groups: dict[str, list[dict[str, Any]]] = {}
     for name, details in files.items():
-        if match := _TEMPORARY.match(name):
+        match = _TEMPORARY.match(name)
+        if match:
             groups.setdefault(match[0], []).append(details)
     for name, group in groups.items():
         written = max(each["mtime"] if store.is_local else each["LastModified"].timestamp() for each in group)

@@ -34,10 +34,13 @@ _SEGMENT, _OFFSET, _LENGTH, _CRC = range(4)
 
 
 class ClientStates:
-    """Every client's state, whether the client keeps it or the strategy keeps it for the client."""
+    """Every client's state, whether the client keeps it or the strategy keeps it for the client.
+
+    Args:
+        store: The run's own folder. Without one, what outgrows memory goes to a temporary folder.
+    """
 
     def __init__(self, store: Store | None) -> None:
-        """`store` is the run's own folder. Without one, what outgrows memory goes to a temporary folder."""
         self._store = store
         self._budget = amount_from_environment("FEDLOOM_CLIENT_STATE_MB", 1024) * 2**20
         self._forget()
@@ -59,11 +62,13 @@ class ClientStates:
             self._store = store
 
     def get(self, owner: str, client: int) -> Arrays:
-        key = owner, client
+        """The state that an owner keeps for a client. It is empty if there is none."""
+        key = (owner, client)
         if key in self._cached:
             self._cached.move_to_end(key)
             return self._cached[key]
-        if (place := self._place(key)) is None:
+        place = self._place(key)
+        if place is None:
             return {}
         segment, offset, length, crc = place
         name, _ = self._segments[segment]
@@ -74,7 +79,8 @@ class ClientStates:
 
     def put(self, owner: str, client: int, arrays: Arrays) -> None:
         """Replace a state. The arrays must not change afterwards."""
-        key, arrays = (owner, client), _as_stored(arrays)
+        key = (owner, client)
+        arrays = _as_stored(arrays)
         self._unindex(key)
         self._changed.pop(key, None)
         self._cached_bytes -= _bytes_of(self._cached.pop(key, {}))
@@ -91,7 +97,7 @@ class ClientStates:
         return {"segments": dict(self._segments), "index": index} if self._segments else {}
 
     def restore(self, snapshot: Any) -> None:
-        """Go back to what `snapshot` returned. None is a new run's."""
+        """Go back to what `snapshot` returned. A new run has None, which changes nothing."""
         if snapshot is None:
             return
         for segment in self._segments.keys() - self._checkpointed:
@@ -100,7 +106,8 @@ class ClientStates:
         self._segments = dict(snapshot.get("segments", {}))
         self._checkpointed = set(self._segments)
         for owner, (clients, places) in snapshot.get("index", {}).items():
-            self._rows(owner, int(clients.max(initial=0)))[clients] = places
+            index = self._rows(owner, int(clients.max(initial=0)))
+            index[clients] = places
             for segment, length in places[:, [_SEGMENT, _LENGTH]].tolist():
                 self._live_bytes[segment] += length
 
@@ -116,9 +123,10 @@ class ClientStates:
                 self._flush()
             self._cached_bytes -= _bytes_of(self._cached.pop(key))
         while self._cached_bytes > self._budget:
-            if next(iter(self._cached)) in self._changed:
+            oldest = next(iter(self._cached))
+            if oldest in self._changed:
                 self._flush()
-            self._cached_bytes -= _bytes_of(self._cached.popitem(last=False)[1])
+            self._cached_bytes -= _bytes_of(self._cached.pop(oldest))
 
     def _flush(self) -> None:
         """Write the changed states. Segments more than half dead are rewritten, which bounds the garbage."""
@@ -135,35 +143,43 @@ class ClientStates:
         self._checkpointed -= set(sparse)
 
     def _survivors(self, segment: int) -> Iterator[tuple[Key, bytes]]:
+        """The states in a segment that are still current, each with its bytes."""
         if not self._live_bytes[segment]:
             return
         name, _ = self._segments[segment]
         content = self._folder().read(name)
         for owner, index in self._index.items():
-            for client in np.flatnonzero((index[:, _SEGMENT] == segment) & (index[:, _LENGTH] > 0)).tolist():
+            is_here = (index[:, _SEGMENT] == segment) & (index[:, _LENGTH] > 0)
+            for client in np.flatnonzero(is_here).tolist():
                 _, offset, length, crc = index[client].tolist()
                 yield (owner, client), self._checked(content[offset : offset + length], crc, name)
 
     def _append(self, states: Iterable[tuple[Key, bytes]]) -> None:
-        batch, size = {}, 0
+        batch = {}
+        size = 0
         for key, blob in states:
-            batch[key], size = blob, size + len(blob)
+            batch[key] = blob
+            size += len(blob)
             if size >= _SEGMENT_BYTES:
                 self._write_segment(batch)
-                batch, size = {}, 0
+                batch = {}
+                size = 0
         if batch:
             self._write_segment(batch)
 
     def _write_segment(self, blobs: Mapping[Key, bytes]) -> None:
+        segment = max(self._segments, default=0) + 1
         # Never a name that an earlier process may have used, and an older checkpoint may still need.
-        segment, name = max(self._segments, default=0) + 1, f"clients/{uuid.uuid4().hex}"
+        name = f"clients/{uuid.uuid4().hex}"
         self._folder().write(name, b"".join(blobs.values()))
         size = 0
         for (owner, client), blob in blobs.items():
             self._unindex((owner, client))
-            self._rows(owner, client)[client] = segment, size, len(blob), zlib.crc32(blob)
+            index = self._rows(owner, client)
+            index[client] = (segment, size, len(blob), zlib.crc32(blob))
             size += len(blob)
-        self._segments[segment], self._live_bytes[segment] = (name, size), size
+        self._segments[segment] = (name, size)
+        self._live_bytes[segment] = size
 
     def _checked(self, blob: bytes, crc: int, name: str) -> bytes:
         if zlib.crc32(blob) != crc:
@@ -171,21 +187,27 @@ class ClientStates:
         return blob
 
     def _place(self, key: Key) -> list[int] | None:
+        """A state's row of the index, or None if the store does not have that state."""
         owner, client = key
         index = self._index.get(owner)
-        is_stored = index is not None and client < len(index) and index[client, _LENGTH]
-        return self._index[owner][client].tolist() if is_stored else None
+        if index is None or client >= len(index) or not index[client, _LENGTH]:
+            return None
+        place: list[int] = index[client].tolist()
+        return place
 
     def _unindex(self, key: Key) -> None:
-        if place := self._place(key):
+        place = self._place(key)
+        if place:
+            owner, client = key
             self._live_bytes[place[_SEGMENT]] -= place[_LENGTH]
-            self._index[key[0]][key[1]] = 0
+            self._index[owner][client] = 0
 
     def _rows(self, owner: str, client: int) -> Array:
         """The owner's index, grown to hold this client. As an array, a million rows take 32 MB."""
         index = self._index.get(owner, np.zeros((0, 4), np.int64))
         if client >= len(index):
-            index = np.pad(index, ((0, max(client + 1 - len(index), len(index) // 4)), (0, 0)))
+            added = max(client + 1 - len(index), len(index) // 4)
+            index = np.pad(index, ((0, added), (0, 0)))
         self._index[owner] = index
         return index
 

@@ -19,6 +19,7 @@ class NotRemoved(RunError):
 
 
 def bucket_of(url: str) -> str:
+    """The address of the bucket that an s3:// address lies in."""
     return "/".join(url.split("/")[:3])
 
 
@@ -77,4 +78,6 @@ def is_outage(error: BaseException) -> bool:
 def _answer(error: BaseException) -> tuple[int | None, str | None]:
     """The HTTP status and S3's error code, if the server answered."""
     response: Any = getattr(error.__cause__ or error, "response", None) or {}
-    return response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {}).get("Code")
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    code = response.get("Error", {}).get("Code")
+    return status, code

@@ -42,7 +42,8 @@ class Lease:
 
     def __enter__(self) -> Self:
         last = self._last()
-        if holder := self._holder_of(last):
+        holder = self._holder_of(last)
+        if holder:
             raise LeaseHeld(f"{self._what} is in use by {holder}. Wait for it to end, or stop it.")
         self._number = last + 1
         if not self._folder.create(_name(self._number), self._entry(beat=0)):
@@ -64,12 +65,17 @@ class Lease:
             raise LeaseLost(f"{self._what} was taken over by another process, so this one stops.")
 
     def _last(self) -> int:
+        """The number of the latest lease, or 0 if nobody has taken one yet."""
         return max(map(int, self._folder.names()), default=0)
 
     def _holder_of(self, number: int) -> str | None:
-        if not number or (entry := self._read(number))["beat"] is None:
+        if not number:
             return None
-        is_alive = _is_running(entry) if entry["machine"] == machine() else self._has_heartbeat(number, entry["beat"])
+        entry = self._read(number)
+        if entry["beat"] is None:
+            return None
+        is_here = entry["machine"] == machine()
+        is_alive = _is_running(entry) if is_here else self._has_heartbeat(number, entry["beat"])
         return f"process {entry['pid']} on {entry['host']}" if is_alive else None
 
     def _read(self, number: int) -> Any:
@@ -80,7 +86,8 @@ class Lease:
         # And counting polls, not seconds, leaves out an outage of the store, when nobody could beat.
         for _ in range(_MISSED_HEARTBEATS * _POLLS_PER_HEARTBEAT):
             time.sleep(self._heartbeat_s / _POLLS_PER_HEARTBEAT)
-            if (beat := self._read(number)["beat"]) != last_beat:
+            beat = self._read(number)["beat"]
+            if beat != last_beat:
                 return beat is not None
         return False
 
@@ -126,7 +133,8 @@ def machine() -> str:
 def _is_running(entry: dict[str, Any]) -> bool:
     try:
         process = psutil.Process(entry["pid"])
-        return bool(abs(process.create_time() - entry["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE)
+        is_same_process = abs(process.create_time() - entry["born"]) < 2
+        return bool(is_same_process and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:  # another user's process, on macOS

@@ -139,7 +139,8 @@ class Store:
 
         Returns whether its space is free, which it is not in a bucket that keeps earlier versions.
         """
-        return self._call(_remove_file if self.is_local else _remove_keys, name)
+        operation = _remove_file if self.is_local else _remove_keys
+        return self._call(operation, name)
 
     def discard(self, name: str) -> bool:
         """Remove what nothing needs any more, and return whether it is gone. If it stays, it only takes space."""
@@ -172,11 +173,15 @@ class Store:
                 with explain_full_disk(writes_to or self.url):
                     return operation(fs, path)
             except Exception as error:
-                if explained := (explain_local if self.is_local else explain_s3)(error, path):
+                explain = explain_local if self.is_local else explain_s3
+                explained = explain(error, path)
+                if explained:
                     raise explained from error
                 raise
 
-        return attempt() if self.is_local else retry(attempt, f"The store {bucket_of(self.url)}", is_outage)
+        if self.is_local:
+            return attempt()
+        return retry(attempt, f"The store {bucket_of(self.url)}", is_outage)
 
 
 @contextmanager
@@ -217,18 +222,24 @@ def _remove_file(fs: Any, path: str) -> bool:
 
 
 def _remove_keys(fs: Any, path: str) -> bool:
-    """s3fs's own `rm` ignores the keys that the server refuses to delete."""
+    """Remove the keys under a path of S3, and return whether their space is free.
+
+    s3fs's own `rm` ignores the keys that the server refuses to delete.
+    """
     bucket = fs.split_path(path)[0]
     keys = [{"Key": found.removeprefix(f"{bucket}/")} for found in fs.find(path)]
     is_freed = True
     for start in range(0, len(keys), _KEYS_PER_REQUEST):
+        batch = keys[start : start + _KEYS_PER_REQUEST]
         try:
-            answer = fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": keys[start:][:_KEYS_PER_REQUEST]})
+            answer = fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": batch})
         except PermissionError as error:
             raise NotRemoved(f"Cannot remove {path}: {error}") from error
         for refusal in answer.get("Errors", []):
             message = f"Cannot remove s3://{bucket}/{refusal['Key']}: {refusal['Code']}."
-            raise ConnectionError(message) if refusal["Code"] in S3_BUSY else NotRemoved(message)
+            if refusal["Code"] in S3_BUSY:
+                raise ConnectionError(message)
+            raise NotRemoved(message)
         if any(deleted.get("DeleteMarker") for deleted in answer.get("Deleted", [])):
             is_freed = False
     return is_freed

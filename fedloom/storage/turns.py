@@ -76,7 +76,7 @@ def turn_at(path: Path, patience_s: float, on_loss: Callable[[], object] = lambd
 
 
 def _wait_for_turn(path: Path, patience_s: float) -> Path | None:
-    """Our flag, once it is the turn of this machine. None if nothing can be written there anyway."""
+    """Wait for this machine's turn, and return our flag. It is None if nothing can be written there anyway."""
     heartbeats: dict[_Flag, tuple[int, float]] = {}
     # The sum of our pauses leaves out an outage of the disk, when nobody could beat.
     waited_s = 0.0
@@ -98,13 +98,14 @@ def _wait_for_turn(path: Path, patience_s: float) -> Path | None:
             if waited_s >= _ANNOUNCE_AFTER_S and not has_announced:
                 has_announced = True
                 log.warning("%s. Waiting for it, for up to %g s.", message, patience_s)
-        pause_s = _jitter.uniform(0, min(max(waited_s, _SHORTEST_PAUSE_S), _HEARTBEAT_S))
+        longest_s = min(max(waited_s, _SHORTEST_PAUSE_S), _HEARTBEAT_S)
+        pause_s = _jitter.uniform(0, longest_s)
         time.sleep(pause_s)
         waited_s += pause_s
 
 
 def _try_for_turn(path: Path) -> tuple[Path, list[_Flag]]:
-    """Our flag and those of other machines. Ours stays only if there are none."""
+    """Put up our flag, and return it with those of other machines. If there are any, ours is taken down again."""
     ours = _Flag(path.name, socket.gethostname(), _this_machine(), str(os.getpid()), uuid.uuid4().hex[:8])
     flag = path.with_name(ours.name)
     with contextlib.ExitStack() as stepping_back:
@@ -144,6 +145,7 @@ def _living(path: Path, rivals: list[_Flag], heartbeats: dict[_Flag, tuple[int, 
 
 
 def _flags(path: Path) -> list[_Flag]:
+    """The flags that lie beside a path, of all machines."""
     prefix = f".{path.name}@"
     try:
         names = [file.name for file in path.parent.iterdir()]

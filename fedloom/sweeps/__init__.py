@@ -1,1 +1,1 @@
-"""From a sweep's options to the runs that it needs."""
+"""The way from a sweep's options to the runs that it needs."""

@@ -21,7 +21,7 @@ from fedloom.sweeps.recipe import Recipe, extremes
 
 
 def cached_shards(
-    fetch: Callable[[Experiment], Fetched], shard: Callable[[Experiment, Fetched], Shards]
+    fetch: Callable[[Experiment], Fetched], make_shards: Callable[[Experiment, Fetched], Shards]
 ) -> Callable[[Experiment], Shards]:
     """A function from a cell's options to its shards, which fetches no source twice and makes no split twice."""
     fetched: dict[str, Fetched] = {}
@@ -29,12 +29,15 @@ def cached_shards(
 
     def shards_of(options: Experiment) -> Shards:
         source = options.data.source.model_dump_json()
-        data = options.data.model_copy(update={"seed": options.seed}) if options.data.seed is None else options.data
         if source not in fetched:
             fetched[source] = fetch(options)
-        if (recipe := data.model_dump_json()) not in sharded:
-            sharded[recipe] = shard(options, fetched[source])
-        return sharded[recipe]
+        data = options.data
+        if data.seed is None:
+            data = data.model_copy(update={"seed": options.seed})
+        key = data.model_dump_json()
+        if key not in sharded:
+            sharded[key] = make_shards(options, fetched[source])
+        return sharded[key]
 
     return shards_of
 
@@ -54,13 +57,17 @@ def without_bypassed(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> P
     Any other mistake is left to the dry runs, and so is such an option that the variant sets itself.
     """
     # Without another row to serve, the base's options are the client's own.
-    if not plan.sweep.variants and len({setting.experiment.client.model_dump_json() for setting in plan.settings}) == 1:
+    clients = {setting.experiment.client.model_dump_json() for setting in plan.settings}
+    if not plan.sweep.variants and len(clients) == 1:
         return plan
     bypassed = {}
     for setting in plan.settings:
         recipe = setting.recipe
         # Leaving out the optimizer may show that its rate is of no use either.
-        while found := _bypassed(recipe, setting.ranges, plan.seeds[0], shards_of):
+        while True:
+            found = _bypassed(recipe, setting.ranges, plan.seeds[0], shards_of)
+            if not found:
+                break
             bypassed[setting.name] = [*recipe.bypassed, *found]
             recipe = dataclasses.replace(recipe, bypassed=bypassed[setting.name])
     return plan_of(plan.sweep, bypassed) if bypassed else plan
@@ -106,7 +113,8 @@ def tuning_metrics(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> dic
     metrics = {}
     for rivals in by_data(plan.settings):
         score = asked if is_lacking else plan.criteria.leading_score([logged[each.name] for each in rivals])
-        for setting in (each for each in rivals if each.ranges):
+        tuned = [each for each in rivals if each.ranges]
+        for setting in tuned:
             with errors.collect(setting.name):
                 metrics[setting.name] = _tuning_metric(plan, setting, score, logged[setting.name])
     errors.raise_if_any()
@@ -120,13 +128,19 @@ def _tuning_metric(plan: Plan, setting: Setting, leading_score: str | None, logg
     if metric is None:
         hint = suggestion(wanted, sorted(name for name in logged if "validation" in name))
         raise InputError(f"tuning.metric: this run has no '{wanted}'. {hint}")
-    if score_of(metric) == "loss" and len({options.train.loss for options in setting.extremes()}) > 1:
+    if score_of(metric) == "loss" and _tunes_loss(setting):
         raise InputError(f"tune: each train.loss has a {metric} of its own. Give another tuning.metric.")
     plan.tuning_by(metric)  # It refuses a metric whose direction is unknown.
     return metric
 
 
+def _tunes_loss(setting: Setting) -> bool:
+    losses = {options.train.loss for options in setting.extremes()}
+    return len(losses) > 1
+
+
 def _logged(options: Experiment, shards_of: Callable[[Experiment], Shards]) -> list[str]:
+    """The names of the metrics that a run with these options will log."""
     with contextlib.closing(Run(options, shards_of(options))) as run:
         return run.metric_names()
 
@@ -137,7 +151,7 @@ def check_report_metrics(plan: Plan, shards_of: Callable[[Experiment], Shards]) 
     for cell in cells_of(plan.settings, plan.seeds[:1]):
         options = cell.experiment
         # A user's own method may log metrics whose names show only once it runs.
-        is_own = any(isinstance(part, Python) for name, part in options if name in ("strategy", "client"))
+        is_own = isinstance(options.strategy, Python) or isinstance(options.client, Python)
         if is_own or not plan.report.unlogged(logged):
             return
         logged.append(_logged(options, shards_of))

@@ -28,24 +28,29 @@ def draws_test_rows(options: Experiment, shards: Shards) -> bool:
     # A source's own test rows have clients only if they name their users, or are dealt out.
     if data.test_set == "shared" and not isinstance(data.partition, Natural | None):
         return True
-    dataset = reader_of(data.source).read(data.source, fetch(data), options.seed if data.seed is None else data.seed)
+    seed = options.seed if data.seed is None else data.seed
+    dataset = reader_of(data.source).read(data.source, fetch(data), seed)
     # Of windows that overlap, the last are held out, whatever the seed.
     return (dataset.test is None or data.test_set == "resplit") and not dataset.overlap
 
 
 def rows_apart(plan: Plan, seeds: list[int], shards_of: Callable[[Experiment], Shards]) -> dict[str, TestRows]:
-    """How each setting's test rows lie to the rows on which a choice is made, by the setting's name.
+    """Whether each setting's test rows are apart from the rows on which a choice is made, by the setting's name.
 
     Tuning has to choose, so its sweep pins the split. Any other sweep runs as it is written, and may choose nothing.
     """
     found: dict[str, TestRows] = {}
     for rivals in by_data(plan.settings):
         options = rivals[0].experiment
-        used = {*seeds, options.seed} if plan.tunes else {*seeds}
+        used = set(seeds)
+        if plan.tunes:
+            used.add(options.seed)
         could_meet = options.data.validation_split > 0 and options.data.seed is None and len(used) > 1
         test_rows: TestRows = "apart"
-        if could_meet and draws_test_rows(options, shards_of(options.model_copy(update={"seed": seeds[0]}))):
-            test_rows = "pinned" if plan.tunes else "redrawn"
+        if could_meet:
+            shards = shards_of(options.model_copy(update={"seed": seeds[0]}))
+            if draws_test_rows(options, shards):
+                test_rows = "pinned" if plan.tunes else "redrawn"
         found |= {setting.name: test_rows for setting in rivals}
     return found
 
@@ -55,12 +60,13 @@ def on_trials_split(cell: Cell) -> Cell:
     options = cell.setting.experiment
     if cell.seed == options.seed:
         return cell
-    pinned = options.model_copy(update={"data": options.data.model_copy(update={"seed": options.seed})})
+    data = options.data.model_copy(update={"seed": options.seed})
+    pinned = options.model_copy(update={"data": data})
     return replace(cell, setting=replace(cell.setting, experiment=pinned))
 
 
 def check_tuned_data(setting: Setting, shards_of: Callable[[Experiment], Shards]) -> None:
-    """Raise InputError if one of a setting's trials could validate on the rows that another's values test on."""
+    """Raise InputError if one of a setting's trials could validate on rows that are test rows in another."""
     of_data = [option for option in setting.ranges if option.partition(".")[0] == "data"]
     moving = [option for option in of_data if not option.startswith(_MOVE_NO_ROW)]
     if moving and any(draws_test_rows(options, shards_of(options)) for options in setting.extremes()):

@@ -23,7 +23,7 @@ Grid = dict[str, list[Any]]
 
 
 def as_grid(given: Any) -> Grid:
-    """Each option by its dotted name, whether it was written dotted or nested, with its values."""
+    """A grid as the user wrote it, dotted or nested, with each option's values under its dotted name."""
     if not isinstance(given, Mapping | None):
         raise ValueError("write a line for each option, such as `train.epochs: [1, 5]`")
     grid = dict(flatten(given or {}))
@@ -74,9 +74,11 @@ class CronSchedule(Options):
     @field_validator("timezone")
     @classmethod
     def _is_known(cls, timezone: str) -> str:
-        if timezone not in (known := available_timezones() | {"UTC"}):
+        known = available_timezones() | {"UTC"}
+        if timezone not in known:
             hint = suggestion(timezone, known)
-            hint = hint if hint.endswith("?") else "Write it as Europe/Zurich"
+            if not hint.endswith("?"):
+                hint = "Write it as Europe/Zurich"
             raise ValueError(f"there is no time zone '{timezone}'. {hint}")
         return timezone
 
@@ -162,15 +164,16 @@ def load_sweep(given: Path | Mapping[str, Any], overrides: Mapping[str, Any] = {
     Those of `overrides` that are no option of a sweep change its base.
     """
     options = {"name": given.stem, **read_options(given)} if isinstance(given, Path) else dict(given)
-    if misplaced := [key for key in options if key in Experiment.model_fields and key not in ("name", "seed")]:
-        where, single = (f"{given}: ", "`fedloom run`") if isinstance(given, Path) else ("", "fedloom.run")
+    misplaced = [key for key in options if key in Experiment.model_fields and key not in ("name", "seed")]
+    if misplaced:
+        where = f"{given}: " if isinstance(given, Path) else ""
+        single = "`fedloom run`" if isinstance(given, Path) else "fedloom.run"
         raise InputError(
             f"{where}{misplaced[0]} is an option of an experiment, so it belongs under `base:`. "
             f"To run a single experiment, use {single}."
         )
-    own = {
-        key: value for key, value in overrides.items() if key.partition(".")[0] in set(Sweep.model_fields) - {"base"}
-    }
+    own_fields = set(Sweep.model_fields) - {"base"}
+    own = {key: value for key, value in overrides.items() if key.partition(".")[0] in own_fields}
     sweep = validate(Sweep, override(Sweep, options, own))
     changes = {key.removeprefix("base."): value for key, value in overrides.items() if key not in own}
     return sweep.model_copy(update={"base": override(Experiment, sweep.base, changes)})

@@ -33,20 +33,20 @@ class Setting:
     name: str
     variant: str | None
     shared: dict[str, Any]
-    """Its point on the grid of the whole sweep. The variant's own grid is no part of it."""
+    """The setting's point on the grid of the whole sweep. The variant's own grid is no part of it."""
     experiment: Experiment
-    """Its options. Until it has been tuned, each tuned one is at the middle of its range."""
+    """The setting's options. Until it has been tuned, each tuned one is at the middle of its range."""
     point: dict[str, str]
-    """Its value of each option in a grid, as names show values. The report lays out its table by these."""
+    """The setting's value of each option in a grid, as text. The report lays out its table by these."""
     ranges: dict[str, Range]
     """The options to tune."""
     recipe: Recipe
     unused: dict[str, str]
-    """The options that it is given and has no use for, each with the reason."""
+    """The options that the setting is given and has no use for, each with the reason."""
 
     @property
     def data(self) -> str:
-        """A hash of its `data` options."""
+        """A hash of the setting's `data` options."""
         return hashlib.sha256(self.experiment.data.model_dump_json().encode()).hexdigest()
 
     def at(self, values: Values) -> "Setting":
@@ -54,7 +54,7 @@ class Setting:
         return replace(self, experiment=self.recipe.build(values).experiment)
 
     def extremes(self) -> Iterator[Experiment]:
-        """Its options, and then with each tuned one in turn at each end of its range, or at each of its choices."""
+        """The setting's options, and then those with each tuned one in turn at each of its ends or choices."""
         yield self.experiment
         for values in extremes(self.ranges)[1:]:
             yield self.recipe.build(values).experiment
@@ -85,7 +85,7 @@ class Plan:
         return Criteria(MainScores.of(setting.experiment for setting in self.settings), self.report, self.target)
 
     def tuning_by(self, metric: str) -> TuningOptions:
-        """How trials are ranked by this metric. Raises InputError if nothing says which way it is better."""
+        """The tuning's options for ranking by this metric. Raises InputError if nothing says which way is better."""
         if self.tuning.direction:
             return self.tuning
         is_lower = self.criteria.is_lower_better(metric)
@@ -120,7 +120,9 @@ def plan_of(sweep: Comparison, bypassed: Mapping[str, Collection[str]] = {}) -> 
         raise InputError("tuning has nothing to tune. Give the options and their ranges under `tune:`.")
     _check_mains(settings)
     stops_at = {setting.experiment.stop.target for setting in settings}
-    target = sweep.target or (stops_at.pop() if len(stops_at) == 1 else None)
+    target = sweep.target
+    if target is None and len(stops_at) == 1:
+        target = stops_at.pop()
     sweep.report.check([setting.point for setting in settings], target)
     seeds = sweep.seeds or [settings[0].experiment.seed]
     return Plan(sweep, settings, baselines(sweep, settings), seeds, target, sweep.report, sweep.tuning)
@@ -185,7 +187,9 @@ class ErrorCollector:
 
 def expand(sweep: Comparison, bypassed: Mapping[str, Collection[str]] = {}) -> list[Setting]:
     """Every setting, or one error that lists what is wrong with any of them."""
-    variants: dict[str | None, dict[str, Any]] = dict(sweep.variants.items()) or {None: {"grid": {}, "tune": {}}}
+    variants: dict[str | None, dict[str, Any]] = dict(sweep.variants.items())
+    if not variants:
+        variants = {None: {"grid": {}, "tune": {}}}
     grids = {label: _grid_of(sweep, variant) for label, variant in variants.items()}
     _check_size(sweep, list(grids.values()))
     varied = {option for grid in grids.values() for option, values in grid.items() if len(values) > 1}
@@ -231,6 +235,7 @@ def _setting(
 
 
 def _unused_by_all(settings: list[Setting]) -> dict[str, str]:
+    """The options that none of these settings has a use for, each with the reason."""
     first = settings[0].unused if settings else {}
     return {option: reason for option, reason in first.items() if all(option in each.unused for each in settings)}
 
@@ -243,7 +248,10 @@ def _check_own(of_variant: list[Setting]) -> None:
 
 
 def _with_twins_marked(settings: list[Setting]) -> list[Setting]:
-    """One variant's settings, where a point that gives an unused option its default counts as unused too."""
+    """One variant's settings, where those that have equal options also list the same unused ones.
+
+    A point of the grid that gives an unused option its default would otherwise pass for one that uses it.
+    """
     if not any(setting.unused for setting in settings):
         return settings
     keys = [setting.experiment.model_dump_json() for setting in settings]
@@ -263,7 +271,7 @@ def _check_ranges(setting: Setting) -> None:
 
 
 def baselines(sweep: Comparison, settings: list[Setting]) -> dict[str, list[str]]:
-    """For each setting, the baseline's settings that lie closest to it, by variant and on the shared grid."""
+    """The names of the baseline's settings that lie closest to each setting, by variant and on the shared grid."""
     if sweep.baseline is None:
         return {}
     candidates = _named_by(sweep.baseline, settings)
@@ -283,8 +291,10 @@ def baselines(sweep: Comparison, settings: list[Setting]) -> dict[str, list[str]
 
 
 def _named_by(baseline: str | dict[str, Any], settings: list[Setting]) -> list[Setting]:
+    """The settings that `baseline` names: by a label or a name, or by values of their options."""
     if isinstance(baseline, str):
-        if found := [setting for setting in settings if baseline in (setting.variant, setting.name)]:
+        found = [setting for setting in settings if baseline in (setting.variant, setting.name)]
+        if found:
             return found
         known = dict.fromkeys([*(each.variant for each in settings), *(each.name for each in settings)])
         raise InputError(f"baseline: there is no '{baseline}'. {suggestion(baseline, filter(None, known))}")
@@ -294,7 +304,8 @@ def _named_by(baseline: str | dict[str, Any], settings: list[Setting]) -> list[S
         return value in (options.get(option, ...), options.get(f"{option}.type", ...), setting.shared.get(option, ...))
 
     wanted = dict(flatten(baseline))
-    if found := [each for each in settings if all(has(each, *item) for item in wanted.items())]:
+    found = [each for each in settings if all(has(each, option, value) for option, value in wanted.items())]
+    if found:
         return found
     raise InputError(f"baseline: no setting has {show_value(wanted)}. Give options and values from the grid.")
 
@@ -330,7 +341,7 @@ def _ranges_of(sweep: Comparison, variant: Mapping[str, Any]) -> dict[str, Range
 
 
 def _for_variant(shared: Mapping[str, Any], variant: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """The sweep's `grid` or `tune` less the options that the variant sets in any way, and then the variant's own."""
+    """A variant's `grid` or `tune`: the sweep's, less the options that the variant sets, and then its own."""
     own = [*dict(flatten(_changes(variant))), *variant["grid"], *variant["tune"]]
     # `strategy: FedAvg` and `strategy.type: FedAvg` set the same thing.
     fixed = {option.removesuffix(".type") for option in own}
@@ -343,7 +354,11 @@ def _size(grid: Grid) -> int:
 
 
 def _check_size(sweep: Comparison, grids: list[Grid]) -> None:
-    cells = sum(min(_size(grid), sweep.sample or _size(grid)) for grid in grids) * len(sweep.seeds or [0])
+    sizes = [_size(grid) for grid in grids]
+    if sweep.sample:
+        sizes = [min(size, sweep.sample) for size in sizes]
+    seeds = len(sweep.seeds) if sweep.seeds else 1
+    cells = sum(sizes) * seeds
     if cells > MOST_CELLS:
         raise InputError(
             f"The sweep has {cells:,} cells, and at most {MOST_CELLS:,} are allowed. "
@@ -357,7 +372,8 @@ def _points(grid: Grid, sample: int | None) -> Iterator[dict[str, Any]]:
     if sample is None or sample >= _size(grid):
         chosen = set(itertools.product(*map(range, sizes)))
     else:
-        chosen, draws = set(), stream(0, "sweep sample")
+        chosen = set()
+        draws = stream(0, "sweep sample")
         while len(chosen) < sample:
             chosen.add(tuple(draws.integers(sizes).tolist()))
     for point in sorted(chosen):

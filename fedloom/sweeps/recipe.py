@@ -19,7 +19,7 @@ class Built(NamedTuple):
 
     experiment: Experiment
     unused: dict[str, str]
-    """Those that were left out, each with the reason."""
+    """The options that were left out, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Recipe:
     """The inherited options of `train` that the user's client goes around."""
 
     def sets_itself(self, option: str) -> bool:
+        """Whether the variant sets an option itself, as opposed to inheriting it."""
         return option in self.own_axes or sets(self.own({}), option)
 
     def own(self, tuned: Values) -> dict[str, Any]:
@@ -44,6 +45,7 @@ class Recipe:
         return {**self.changes, **{option: values[option] for option in values if option in self.own_axes}}
 
     def build(self, tuned: Values) -> Built:
+        """The setting's options with these values of the tuned ones."""
         # A section goes in before the options inside it, however the grid was ordered.
         values = dict(sorted((self.on_grid | tuned).items(), key=lambda item: item[0].count(".")))
         start = override(Experiment, self.base, self.changes)
@@ -51,11 +53,14 @@ class Recipe:
         lacking = {option: _type_without(merged, option) for option in values if option not in self.own_axes}
         foreign = {option: f"{tag} has no such option" for option, tag in lacking.items() if tag}
         if foreign:
-            merged = override(Experiment, start, {option: values[option] for option in values if option not in foreign})
+            applicable = {option: values[option] for option in values if option not in foreign}
+            merged = override(Experiment, start, applicable)
         experiment, unused = inherit(self.base, merged | {"name": self.name}, {})
         if self.bypassed:
-            experiment = validate(Experiment, dict(experiment) | {"train": _without(experiment.train, self.bypassed)})
-        return Built(experiment, unused | foreign | dict.fromkeys(self.bypassed, "your client goes around it"))
+            train = _without(experiment.train, self.bypassed)
+            experiment = validate(Experiment, dict(experiment) | {"train": train})
+        bypassed = dict.fromkeys(self.bypassed, "your client goes around it")
+        return Built(experiment, unused | foreign | bypassed)
 
     def unused(self, ranges: Mapping[str, Range]) -> dict[str, str]:
         """The options that change nothing, whatever the tuned values are, each with the reason."""
@@ -65,7 +70,7 @@ class Recipe:
         return dict(sorted(fixed.items())) | {option: reason for option, reason in tuned.items() if reason}
 
     def _why_idle(self, option: str, ranges: Mapping[str, Range]) -> str | None:
-        """Why no value of a tuned option changes the setting's options, or None if one does."""
+        """The reason why no value of a tuned option changes the setting's options, or None if one does."""
         reason = None
         for others in extremes(ranges):
             try:
@@ -80,6 +85,7 @@ class Recipe:
 
 
 def middles(ranges: Mapping[str, Range]) -> Values:
+    """Each tuned option at the middle of its range."""
     return {option: range_.middle for option, range_ in ranges.items()}
 
 
@@ -90,7 +96,7 @@ def extremes(ranges: Mapping[str, Range]) -> list[Values]:
 
 
 def _without(train: TrainOptions, options: Collection[str]) -> TrainOptions:
-    """The training options, with those of these dotted names back at their defaults."""
+    """The training options, where those that `options` lists by dotted name are back at their defaults."""
 
     def defaults(section: Options, prefix: str) -> dict[str, Any]:
         fields = type(section).model_fields
@@ -107,7 +113,10 @@ def _without(train: TrainOptions, options: Collection[str]) -> TrainOptions:
 
 
 def _type_without(options: Mapping[str, Any], option: str) -> str | None:
-    """The type of an option's section, if only other types have that option, as FedAvg for strategy.buffer_size."""
+    """The type that an option's section has, if that type lacks the option and another type has it.
+
+    For strategy.buffer_size under FedAvg, that is "FedAvg".
+    """
     section: Section | None = Experiment
     alternatives: list[Section] = []
     given: Any = options
@@ -115,9 +124,11 @@ def _type_without(options: Mapping[str, Any], option: str) -> str | None:
         if section is None:
             return None
         if key not in section.model_fields:
-            return tag_of(section) if any(key in each.model_fields for each in alternatives) else None
+            another_has_it = any(key in each.model_fields for each in alternatives)
+            return tag_of(section) if another_has_it else None
         field = section.model_fields[key]
         given = given.get(key) if isinstance(given, Mapping) else None
-        section = member_for(field, given.get("type") if isinstance(given, Mapping) else given)
+        tag = given.get("type") if isinstance(given, Mapping) else given
+        section = member_for(field, tag)
         alternatives = members(field)
     return None

@@ -39,8 +39,9 @@ class RowRecord(BaseModel):
     """A hash of the setting's `data` options. Format 1 has none."""
     search: SearchResult | None = None
     test_rows: TestRows | None = None
-    """None in formats 1 and 2, as is `stops_on_test`."""
+    """Whether its test rows are apart from its validation rows. It is None in formats 1 and 2."""
     stops_on_test: bool | None = None
+    """Whether the test rows decide when its runs end. It is None in formats 1 and 2."""
     unused: list[str] = []
     """The options that the setting is given and has no use for."""
 
@@ -61,8 +62,10 @@ class RowRecord(BaseModel):
     def result(self, runs: list[RunResult]) -> SettingResult:
         """The setting with its runs. What an earlier format did not store is read from their options."""
         options = {name: value for run in runs for name, value in run.options.items()}
-        of_data = sorted(option for option in options.items() if option[0].startswith("data."))
-        stops_on_test = reads_test_rows(options.get("stop.target.metric", ""))
+        of_data = sorted((name, value) for name, value in options.items() if name.startswith("data."))
+        stops_on_test = self.stops_on_test
+        if stops_on_test is None:
+            stops_on_test = reads_test_rows(options.get("stop.target.metric", ""))
         return SettingResult(
             name=self.name,
             runs=runs,
@@ -72,16 +75,17 @@ class RowRecord(BaseModel):
             data=self.data or str(of_data),
             search=self.search,
             test_rows=self.test_rows or self._test_rows_by(options),
-            stops_on_test=stops_on_test if self.stops_on_test is None else self.stops_on_test,
+            stops_on_test=stops_on_test,
             unused=self.unused,
         )
 
     def _test_rows_by(self, options: Mapping[str, str]) -> TestRows:
-        """Without the data, test rows count as redrawn unless a run's options show that they were not."""
+        """The `test_rows` of a row that stores none: redrawn, unless its runs' options show that they were not."""
         has_test_set = options.get("data.source.type") in _WITH_TEST_SET and options.get("data.test_set") != "resplit"
         # Trials ran on the base's seed, which need not be the cells'.
         is_one_seed = len(self.cells) == 1 and self.search is None
-        return "apart" if has_test_set or is_one_seed or options.get("data.seed") != "null" else "redrawn"
+        has_data_seed = options.get("data.seed") != "null"
+        return "apart" if has_test_set or is_one_seed or has_data_seed else "redrawn"
 
     @model_validator(mode="after")
     def _point_from_name(self) -> Self:
@@ -90,8 +94,10 @@ class RowRecord(BaseModel):
         Such a name is `FedAvg alpha=0.1 model=mlp(hidden=[9], dropout=0)`.
         """
         if self.data is None:
-            words = re.split(r"(?<!,) (?=[\w.]+=)", self.name.removeprefix(self.variant or "").strip())
-            self.point = {option: value for option, _, value in (word.partition("=") for word in words) if value}
+            without_variant = self.name.removeprefix(self.variant or "").strip()
+            words = re.split(r"(?<!,) (?=[\w.]+=)", without_variant)
+            pairs = [word.partition("=") for word in words]
+            self.point = {option: value for option, _, value in pairs if value}
         return self
 
 
@@ -104,12 +110,12 @@ class SweepRecord(BaseModel):
     stops_at_target: bool = False
     report: ReportOptions = ReportOptions()
     mains: MainScores | None = None
-    """None in formats 1 and 2."""
+    """The settings' main metrics. It is None in formats 1 and 2."""
     rows: list[RowRecord] = []
     view: str = "fedloom"
     """The name of the view in MLflow that compares these rows, and none of another sweep of the same name."""
     fresh_seeds: dict[str, list[int]] = {}
-    """The seeds that a schedule added, by the flow run that added them, so that a retry adds none."""
+    """The seeds that the cron schedule added, by the flow run that added them, so that a retry adds none."""
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -134,6 +140,7 @@ class SweepRecord(BaseModel):
         searches: Mapping[str, SearchResult],
         test_rows: Mapping[str, TestRows] = {},
     ) -> None:
+        """Record the plan's settings as the rows, with the identity of each of their cells."""
         rows = {}
         for setting in plan.settings:
             row = RowRecord.of(setting, plan.baselines.get(setting.name, []), test_rows.get(setting.name, "apart"))
@@ -153,17 +160,22 @@ class SweepRecord(BaseModel):
         self.format = FORMAT
 
     def seeds(self, listed: list[int]) -> list[int]:
-        return list(dict.fromkeys([*listed, *(seed for added in self.fresh_seeds.values() for seed in added)]))
+        """The listed seeds, followed by those that the cron schedule added."""
+        fresh = [seed for added in self.fresh_seeds.values() for seed in added]
+        return list(dict.fromkeys([*listed, *fresh]))
 
     def add_seeds(self, listed: list[int], flow_run_id: str, count: int) -> None:
+        """Add `count` seeds after the highest so far, unless this flow run has added its seeds already."""
         if count and flow_run_id not in self.fresh_seeds:
             first = max(self.seeds(listed)) + 1
             self.fresh_seeds[flow_run_id] = list(range(first, first + count))
 
 
 def _mains_of(runs: list[RunResult]) -> MainScores:
-    """The main metrics of runs that could name none: under a loss of the user's own, the first of their metrics."""
+    """The main metrics of a record that stores none: for a run with the user's own loss, its first own metric."""
     own = set()
-    for options in (run.options for run in runs if run.options.get("train.loss", "null") != "null"):
-        own.update(re.findall(r':(\w+)"', options.get("evaluation.metrics", ""))[:1])
+    for run in runs:
+        if run.options.get("train.loss", "null") != "null":
+            functions = re.findall(r':(\w+)"', run.options.get("evaluation.metrics", ""))
+            own.update(functions[:1])
     return MainScores(own=sorted(own))

@@ -55,10 +55,12 @@ def _distribution(range_: Range) -> BaseDistribution:
 
 
 def _param(range_: Range, value: Any) -> Any:
+    """An option's value as Optuna's parameter."""
     return range_.values.index(value) if range_.kind == "choice" else value
 
 
 def _value(range_: Range, param: Any) -> Any:
+    """Optuna's parameter as the option's value."""
     if range_.kind == "choice":
         return range_.values[param]
     return param if range_.kind == "integer" else range_.rounded(param)

@@ -46,7 +46,7 @@ class Trial:
     values: Values
     cell: Cell
     scores: list[Score] = field(default_factory=list)
-    """One for each rung that it has reached."""
+    """The trial's score at each rung that it has reached."""
     status: TrialStatus = "paused"
     run_id: str | None = None
 
@@ -65,14 +65,23 @@ def _meets_target(row: Mapping[str, float], options: Experiment) -> bool:
     if not target.direction and score_of(target.metric) == options.evaluation.main:
         target = target.model_copy(update={"direction": options.evaluation.direction})
     values = (row.get(column, math.nan) for column in (target.metric, f"personal_{target.metric}"))
-    return target.is_met_by(next(filter(math.isfinite, values), math.nan))
+    value = next(filter(math.isfinite, values), math.nan)
+    return target.is_met_by(value)
 
 
 class Search:
-    """Call `due`, run those trials to their `rung`, give each to `observe`, and repeat until none is due."""
+    """The search for one setting's best values.
+
+    Call `due`, run those trials to their `rung`, give each to `observe`, and repeat until none is due.
+
+    Args:
+        setting: The setting whose ranges are searched.
+        tuning: How many trials there are, and how they are pruned.
+        metric: The metric that ranks the trials.
+        name: The name of the trials' experiment.
+    """
 
     def __init__(self, setting: Setting, tuning: TuningOptions, metric: str, name: str) -> None:
-        """`name` is that of the trials' experiment."""
         self.setting = setting
         self.metric = metric
         self._name = name
@@ -84,7 +93,10 @@ class Search:
 
     def due(self) -> list[Trial]:
         """The trials that must run on to their next rung. If there are none the search is over."""
-        if due := self._promoted() or self._new_wave():
+        due = self._promoted()
+        if not due:
+            due = self._new_wave()
+        if due:
             return due
         for trial in self.trials:
             if trial.status == "paused":
@@ -107,22 +119,29 @@ class Search:
         is_end = status in ("finished", "diverged") and (row is None or row is rows[-1])
         if row is None and not is_end:
             return False
-        row = row or (rows[-1] if rows else {})
+        if not row:
+            row = rows[-1] if rows else {}
         if (is_end and status == "diverged") or not math.isfinite(row.get(self.metric, math.nan)):
             trial.status = "diverged"
             return True
         is_met = _meets_target(row, trial.cell.experiment)
         score = Score(int(row["round"]), row[self.metric], row["sim_time_s"] if is_met else math.inf)
-        trial.scores += [score] * (len(self._rungs) - len(trial.scores) if is_end else 1)
+        # A run that has ended keeps its last score at all the later rungs.
+        rungs = len(self._rungs) - len(trial.scores) if is_end else 1
+        trial.scores += [score] * rungs
         trial.status = "finished" if is_end else "paused"
         return True
 
     @property
     def winner(self) -> Trial | None:
         """The best of the trials that finished, once the search is over."""
-        return next(iter(self._ranked_at(len(self._rungs) - 1)), None) if self._is_over else None
+        if not self._is_over:
+            return None
+        finished = self._ranked_at(len(self._rungs) - 1)
+        return finished[0] if finished else None
 
     def result(self) -> SearchResult:
+        """The state of the search, as the sweep stores it and the report shows it."""
         trials = [
             TrialResult(
                 number=trial.number,
@@ -147,13 +166,17 @@ class Search:
         for rung in range(len(self._rungs) - 1):
             ranked = self._ranked_at(rung)
             best = ranked[: math.ceil(len(ranked) / _REDUCTION)]
-            if waiting := [trial for trial in best if len(trial.scores) == rung + 1]:
+            waiting = [trial for trial in best if len(trial.scores) == rung + 1]
+            if waiting:
                 return waiting
         return []
 
     def _ranked_at(self, rung: int) -> list[Trial]:
+        """The trials that have reached a rung and have neither diverged nor failed, best first by their score there."""
+
         def key(trial: Trial) -> tuple[float, float, int]:
-            return trial.scores[rung].target_met_s, self._sign * trial.scores[rung].value, trial.number
+            score = trial.scores[rung]
+            return score.target_met_s, self._sign * score.value, trial.number
 
         sound = (trial for trial in self.trials if trial.status not in ("diverged", "failed"))
         return sorted((trial for trial in sound if len(trial.scores) > rung), key=key)
@@ -165,6 +188,7 @@ class Search:
         return list({trial.number: trial.values for trial in [*by_rung, *diverged]}.values())
 
     def _new_wave(self) -> list[Trial]:
+        """Add the next wave of trials and return it. It is empty once all the planned trials have been made."""
         first = len(self.trials)
         if first == self.planned:
             return []
@@ -172,7 +196,9 @@ class Search:
 
         offered = proposals(self.setting.ranges, self._ranking(), self.setting.experiment.seed, first)
         for values in itertools.islice(offered, _MOST_PROPOSALS):
-            if all(values != trial.values for trial in self.trials) and (cell := self._cell(values)):
+            is_new = all(values != trial.values for trial in self.trials)
+            cell = self._cell(values) if is_new else None
+            if cell:
                 self.trials.append(Trial(len(self.trials), values, cell))
             if len(self.trials) == min(first + _WAVE, self.planned):
                 break
@@ -195,11 +221,14 @@ class Search:
 def with_winners(settings: list[Setting], searches: list[Search]) -> list[Setting]:
     """The settings, each tuned one at its winner's values. One whose search has no winner is left out."""
     winners = {search.setting.name: search.winner for search in searches}
-    return [
-        setting.at(winner.values) if (winner := winners.get(setting.name)) else setting
-        for setting in settings
-        if not setting.ranges or winners[setting.name]
-    ]
+    chosen = []
+    for setting in settings:
+        winner = winners.get(setting.name)
+        if winner:
+            chosen.append(setting.at(winner.values))
+        elif not setting.ranges:
+            chosen.append(setting)
+    return chosen
 
 
 def on_validation_data(target: Target | None) -> Target | None:
