@@ -33,13 +33,15 @@ class Courier:
 
     @property
     def window(self) -> int | None:
-        """How many calls may be under way at once, if so large results must not pile up."""
-        return _CALLS_PER_WORKER * self._executor.capacity().workers if self.is_large else None
+        """The most calls that may be under way at once, so that large results do not pile up. None is no limit."""
+        if not self.is_large:
+            return None
+        return _CALLS_PER_WORKER * self._executor.capacity().workers
 
     def start(
         self, function: Callable[..., T], calls: Sequence[Call], weights: Array | None = None, are_even: bool = False
     ) -> list[Handle[T]]:
-        """Start the calls. `weights` are those that they all have, and `are_even` says that they take equally long."""
+        """Start the calls. All of them use `weights`, and `are_even` says that they take equally long."""
         executor = self._executor
         if self._is_large_and_local:
             executor.deliver(self._shared)
@@ -75,7 +77,8 @@ class Courier:
         def branch(parts: Sequence[Callable[[], T]]) -> T:
             total = parts[0]()
             for part in parts[1:]:
-                total = total if part is leaf else spill_to_disk(total)
+                if part is not leaf:
+                    total = spill_to_disk(total)
                 total = merge(total, part(), in_place=True)
             return total
 
@@ -88,11 +91,13 @@ class Courier:
         return self.is_large and self._executor.capacity().are_local
 
     def _in_turn(self, function: Callable[..., T], calls: Sequence[Call]) -> Iterator[T]:
+        """The calls' results in order, with no more than `window` of the calls under way at once."""
         waiting = iter(calls)
         window = self.window or len(calls)
         started: collections.deque[Handle[T]] = collections.deque()
         for _ in calls:
-            started.extend(self.start(function, list(itertools.islice(waiting, window - len(started)))))
+            next_calls = list(itertools.islice(waiting, window - len(started)))
+            started.extend(self.start(function, next_calls))
             yield started.popleft().result()
 
 

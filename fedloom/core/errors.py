@@ -14,7 +14,7 @@ _LEAST_ROOM = 2**21
 
 
 class InputError(ValueError):
-    """An option or a file is wrong. The message names which, and how to fix it."""
+    """An option or a file is wrong. Its one argument is the message, which names what is wrong and how to fix it."""
 
 
 class RunError(RuntimeError):
@@ -38,7 +38,8 @@ def explain_full_disk(where: object = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or re.search(_DISK_FULL, str(error)):
+        has_its_number = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if has_its_number or re.search(_DISK_FULL, str(error)):
             raise DiskFull(where or getattr(error, "filename", None) or "a temporary file") from error
         raise
 
@@ -83,7 +84,9 @@ def _is_near(word: str, name: str) -> bool:
 def first_few(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]
-    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
+    shown = ", ".join(listed[:limit])
+    more = len(listed) - limit
+    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def plural(number: int, noun: str) -> str:

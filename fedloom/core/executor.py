@@ -30,7 +30,7 @@ class Host(Protocol[T_co]):
 
 
 class Capacity(NamedTuple):
-    """What an executor has to work with."""
+    """The workers and the memory that an executor has."""
 
     workers: int
     are_local: bool
@@ -88,7 +88,7 @@ class InProcess:
     """The executor that runs everything in the calling process."""
 
     def capacity(self) -> Capacity:
-        return Capacity(1, True, memory_limit())
+        return Capacity(workers=1, are_local=True, memory=memory_limit())
 
     def share(self, value: T) -> Handle[T]:
         return Deferred(lambda: value)

@@ -44,7 +44,7 @@ def blocks(length: int) -> Iterator[slice]:
 
 
 def on_disk_if_large(array: Array) -> Array:
-    """For a large array, a read-only copy in a file. A small one is returned as it is."""
+    """A read-only copy of a large array, in a file. A small array is returned as it is."""
     if not is_large(array.nbytes) or array.dtype.hasobject or id(array) in _files:
         return array
     file = _write(np.ascontiguousarray(array).data, temporary_folder())
@@ -59,13 +59,16 @@ def snapshot(given: Array) -> Array:
     array = np.asarray(given)
     if not array.flags.writeable:
         return array
-    return read_only(array.copy()) if (stored := on_disk_if_large(array)) is array else stored
+    stored = on_disk_if_large(array)
+    if stored is array:
+        return read_only(array.copy())
+    return stored
 
 
 class _File(NamedTuple):
     path: Path
     is_lent: bool
-    """Whether it belongs to an array of the sender's. If not, the receiver removes it."""
+    """Whether the file belongs to an array of the sender's. If not, the receiver removes it."""
 
     def open(self) -> Array:
         array = map_file(self.path)
@@ -87,12 +90,15 @@ class Parcel(Generic[T]):
         buffers: list[pickle.PickleBuffer | _File] = []
 
         def add(buffer: pickle.PickleBuffer) -> None:
-            if not is_large((view := memoryview(buffer)).nbytes):
+            view = memoryview(buffer)
+            if not is_large(view.nbytes):
                 buffers.append(buffer)
-            elif lent := _files.get(id(view.obj)):
-                buffers.append(_File(lent, True))
+                return
+            lent = _files.get(id(view.obj))
+            if lent:
+                buffers.append(_File(lent, is_lent=True))
             else:
-                buffers.append(_File(_write(buffer.raw(), folder), False))
+                buffers.append(_File(_write(buffer.raw(), folder), is_lent=False))
 
         return cls(dumps(value, protocol=5, buffer_callback=add), buffers)
 
@@ -115,7 +121,8 @@ def map_file(file: Path) -> Array:
 
 def hand_back_freed_memory() -> None:
     """Return freed memory to the system. glibc keeps blocks of up to 32 MB, and a deep model is many of those."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(0)
 
 

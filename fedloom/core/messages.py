@@ -24,14 +24,14 @@ class FlatModel(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """What a trainer makes of a task."""
+    """The model that a trainer makes of a client's task, with its training loss."""
 
     weights: Array
     buffers: Array
     loss: float
     """The mean over all examples and epochs, each before its step, without the proximal term."""
     optimizer_state: Mapping[str, Array]
-    """Empty, unless the client keeps that."""
+    """The optimizer's state after training. It is empty unless the client keeps it between rounds."""
 
 
 class Used(Flag):
@@ -70,11 +70,11 @@ class ClientTask:
     bytes_down: int = 0
     bytes_up: int = 0
     steps: int | None = None
-    """How many local steps it takes, if not those that the options give."""
+    """The number of local steps, or None for as many as the options give."""
     arrays: Mapping[str, Array] = field(default_factory=dict)
     """What the strategy sends the client beside the model, by name."""
     work: float | None = None
-    """The rows' worth of work that it takes, if that was measured and is not what the options give."""
+    """The work that the task takes, in rows. It is None unless that was measured and differs from the options'."""
 
     # The rest follows from the options and the data, so it does not travel: the worker fills it in.
     x: Array = field(default_factory=lambda: EMPTY)
@@ -99,14 +99,14 @@ class ClientTask:
         return [generator.permutation(len(self.y)) for _ in range(epochs)]
 
     def result(self, trained: Trained) -> "ClientResult":
-        """The result of training this task so. The update takes over the memory of the trained weights."""
+        """The result that this task has once it is `trained`. The update takes over the trained weights' memory."""
         delta = np.subtract(trained.weights, self.weights, out=trained.weights)
         state = {**self.state, **self.optimizer_entries(trained.optimizer_state)}
         return ClientResult(delta, trained.buffers, trained.loss, state)
 
     @staticmethod
     def optimizer_entries(optimizer_state: Mapping[str, Array]) -> dict[str, Array]:
-        """An optimizer's state under the names that it has in a client's."""
+        """An optimizer's state, under the names that it has in a client's state."""
         return {_OPTIMIZER + name: each for name, each in optimizer_state.items()}
 
 
@@ -132,11 +132,11 @@ class ClientResult:
     learning_rate: float | None = None
     """The mean rate of those steps, if the client's method may have changed it."""
     work: float | None = None
-    """The rows' worth of work that a client's method did."""
+    """The work that a client's method did, in rows."""
     used: Used | None = None
     """What a client's method used of its task, if it trained at all."""
     usable: bool = True
-    """False if the update or a buffer is not finite. The server then rejects it."""
+    """Whether the update and the buffers are finite. If they are not, the server rejects the upload."""
 
 
 def bytes_of(arrays: Mapping[str, Array]) -> int:

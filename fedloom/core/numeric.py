@@ -16,10 +16,12 @@ def as_written(value: float) -> Fraction:
 
 
 def floor_of(fraction: float, count: int) -> int:
+    """A fraction of a count, rounded down. The fraction is taken as it was written."""
     return math.floor(as_written(fraction) * count)
 
 
 def ceil_of(fraction: float, count: int) -> int:
+    """A fraction of a count, rounded up. The fraction is taken as it was written."""
     return math.ceil(as_written(fraction) * count)
 
 

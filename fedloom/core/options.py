@@ -69,8 +69,10 @@ class Options(BaseModel):
 
     def uses(self, field: str) -> bool:
         """Whether a field is switched on: it is neither its default, nor zero, nor empty."""
+        if field == "type":
+            return True
         value = getattr(self, field)
-        return field == "type" or (bool(value) and value != type(self).model_fields[field].default)
+        return bool(value) and value != type(self).model_fields[field].default
 
     @model_validator(mode="before")
     @classmethod
@@ -82,8 +84,10 @@ class Options(BaseModel):
     @classmethod
     def _truth_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and {int, float, PositiveInt} & {annotation, *get_args(annotation)}:
-            raise PydanticCustomError("bool_as_number", "Input should be a number")
+        if isinstance(value, bool):
+            allowed = {annotation, *get_args(annotation)}
+            if allowed & {int, float, PositiveInt}:
+                raise PydanticCustomError("bool_as_number", "Input should be a number")
         return value
 
     def sections(self, prefix: str = "") -> Iterator[tuple[str, "Options"]]:
@@ -92,8 +96,10 @@ class Options(BaseModel):
         for name, value in self:
             if isinstance(value, dict):
                 parts = [(f"{name}.{label}", each) for label, each in value.items()]
+            elif isinstance(value, list):
+                parts = [(name, each) for each in value]
             else:
-                parts = [(name, each) for each in (value if isinstance(value, list) else [value])]
+                parts = [(name, value)]
             for path, part in parts:
                 if isinstance(part, Options):
                     yield from part.sections(f"{prefix}{path}.")
@@ -101,9 +107,10 @@ class Options(BaseModel):
 
 def matching(pattern: str, names: Collection[str], option: str) -> list[str]:
     """The tensors that a shell-style pattern names, directly or by their submodule. Matching none is an error."""
-    if matches := [
+    matches = [
         name for name in names if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-    ]:
+    ]
+    if matches:
         return matches
     known = [*dict.fromkeys(name.partition(".")[0] for name in names), *names]
     raise InputError(
@@ -112,6 +119,7 @@ def matching(pattern: str, names: Collection[str], option: str) -> list[str]:
 
 
 def tag_of(member: type[BaseModel]) -> str:
+    """The `type` by which a section is chosen."""
     return str(member.model_fields["type"].default)
 
 
@@ -206,7 +214,9 @@ class Python(Options):
     def _plain_json(cls, args: Any) -> Any:
         """Pass the args through JSON, so that a new run has the same values as one that is resumed."""
         try:
-            if found := live.REFERENCE.search(text := json.dumps(args, allow_nan=False)):
+            text = json.dumps(args, allow_nan=False)
+            found = live.REFERENCE.search(text)
+            if found:
                 raise TypeError(f"{found[2]} is none: give it to the factory with functools.partial")
             return json.loads(text)
         except (TypeError, ValueError) as error:

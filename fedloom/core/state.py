@@ -39,7 +39,7 @@ class Arrival:
     weight: float
     epochs: float
     outcome: Outcome | None = None
-    """None while a usable upload waits for its round to close. Only `settle` sets it."""
+    """The upload's outcome. It is None while a usable upload waits for its round to close. Only `settle` sets it."""
     is_used: bool = False
     """Whether its update went into the round's sum, or into a step."""
     buffers: Array = field(default_factory=lambda: EMPTY)
@@ -52,7 +52,7 @@ class Arrival:
         self.outcome = outcome
 
     def row(self, round: int) -> UploadRow:
-        """Its row of the uploads table, once `round` has closed."""
+        """The arrival's row of the uploads table, once `round` has closed."""
         assert self.outcome
         sent_s = self.sent_us / 1e6
         time_s = self.time_us / 1e6
@@ -126,7 +126,7 @@ class RunState:
     """All that a run needs in order to go on, beside its options and its clients' states."""
 
     weights: Array
-    """The global model's. Empty where the workers hold the model in shards."""
+    """The global model's weights. They are empty where the workers hold the model as model shards."""
     buffers: Array
     applied: Array
     """How many of each client's uploads were applied."""
@@ -154,7 +154,7 @@ class RunState:
     personal_scores: dict[str, Array] = field(default_factory=dict)
     """The latest score of each client's personal model, by its column in the clients table."""
     head: list[str] | None = None
-    """The names of the head's tensors. None in formats 1 and 2."""
+    """The names of the head's tensors. It is None in formats 1 and 2."""
     strategy: dict[str, Any] = field(default_factory=dict)
     """The strategy's attributes. Like `clients`, it is filled in only for a checkpoint."""
     clients: Any = None

@@ -13,7 +13,8 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 
 def decode(raw: bytes, name: str) -> str:
     """The text of a file, with no byte-order mark and a plain newline at each line's end."""
-    with as_text(io.BytesIO(raw), encoding_of(io.BytesIO(raw), name), name) as text:
+    encoding = encoding_of(io.BytesIO(raw), name)
+    with as_text(io.BytesIO(raw), encoding, name) as text:
         return text.read()
 
 
