@@ -7,8 +7,11 @@ from rich.console import Console
 
 
 def in_notebook() -> bool:
+    """Whether this process is a notebook's kernel."""
     ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")
+    if ipython is None:
+        return False
+    return hasattr(ipython.get_ipython(), "kernel")
 
 
 # A notebook paints stderr red, and would put each line of Rich's own HTML in a box of its own.
@@ -26,5 +29,6 @@ class ToConsole(logging.Handler):
 def show_warnings() -> None:
     """Show fedloom's log, unless the program has set up logging itself. Prefect's handler would hide it."""
     logger = logging.getLogger("fedloom")
-    if all(type(each).__module__.startswith("prefect.") for each in [*logger.handlers, *logging.root.handlers]):
+    handlers = [*logger.handlers, *logging.root.handlers]
+    if all(type(each).__module__.startswith("prefect.") for each in handlers):
         logger.addHandler(ToConsole())

@@ -19,7 +19,7 @@ from fedloom.storage.store import Store
 
 @dataclass(frozen=True)
 class Resources:
-    """Where a run takes place. None of it changes the result."""
+    """The workers, the device and the store that a run uses. None of them changes the result."""
 
     workers: int | None
     device: str
@@ -28,10 +28,11 @@ class Resources:
 
     @classmethod
     def of(cls, workers: int | None, device: str | None, store: str | os.PathLike[str] | None) -> Self:
-        """From a function's arguments, with the defaults of the command's flags."""
+        """The resources that a public function's arguments ask for, with the defaults of the command's flags."""
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise InputError(f"workers must be a whole number of at least 1, not {workers!r}.")
-        return cls(workers, device or os.environ.get("FEDLOOM_DEVICE") or "cpu", Store.at(store))
+        device = device or os.environ.get("FEDLOOM_DEVICE") or "cpu"
+        return cls(workers, device, Store.at(store))
 
 
 @contextlib.contextmanager

@@ -34,7 +34,8 @@ _NOTEBOOK_REFRESH_S = 0.5
 def scores(metrics: dict[str, float], split: str, main: str | None = None) -> str:
     """A split's usual scores as text, led by the main metric."""
     shown = []
-    for name in dict.fromkeys([main, *_SCORES] if main else _SCORES):
+    names = [main, *_SCORES] if main else list(_SCORES)
+    for name in dict.fromkeys(names):
         value = metrics.get(f"{split}_{name}", math.nan)
         if not math.isnan(value):
             shown.append(_SCORES[name].format(value) if name in _SCORES else f"{name} {value:.4f}")
@@ -85,7 +86,8 @@ class Display(Callback):
         self._progress.update(self._bar, description=f"Fetching {name}", completed=done, total=total, detail=detail)
 
     def started(self, run_id: str, run: "Run") -> None:
-        options, round = run.options, run.state.round
+        options = run.options
+        round = run.state.round
         trains = f"{_name(options.model)} on {_name(options.data.source)}"
         what = f"{_name(options.strategy)}, {trains}, {run.shards.clients:,} clients"
         self._console.print(Text.assemble((options.name, "bold"), f": {what}"))
@@ -96,7 +98,10 @@ class Display(Callback):
 
     def advanced(self, run: "Run") -> None:
         limit = run.options.stop.round_limit
-        where, row = f"Round {run.state.round}{f'/{limit}' if limit else ''}", run.state.last_row
+        where = f"Round {run.state.round}"
+        if limit:
+            where += f"/{limit}"
+        row = run.state.last_row
         main = run.main_metric.name
         detail = _leading_scores(row, "test", main) or _leading_scores(row, "validation", main)
         self._progress.update(self._bar, description=where, completed=run.progress, detail=detail)
@@ -119,14 +124,16 @@ def _in_a_cell(progress: Progress) -> Iterator[None]:
     """Keep the bars up to date under a notebook's cell. Rich's own way needs ipywidgets."""
     from IPython.display import DisplayHandle
 
-    output, done = DisplayHandle(), threading.Event()
+    output = DisplayHandle()
+    done = threading.Event()
 
     def refresh() -> None:
         while not done.wait(_NOTEBOOK_REFRESH_S):
             output.update(progress.make_tasks_table(progress.tasks))
 
     output.display(progress.make_tasks_table(progress.tasks))
-    (thread := threading.Thread(target=refresh, daemon=True)).start()
+    thread = threading.Thread(target=refresh, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -140,21 +147,24 @@ class SweepDisplay(Display):
 
     def __init__(self, name: str, quiet: bool = False) -> None:
         super().__init__(quiet)
-        self._name, self._cells, self._done = name, 0, 0
+        self._name = name
+        self._cells = 0
+        self._done = 0
         self._counting = threading.Lock()
 
     def __enter__(self) -> Self:
         for handler in logging.getLogger("fedloom").handlers:
-            handler.addFilter(once := functools.partial(_first_time, {}))
+            once = functools.partial(_first_time, {})
+            handler.addFilter(once)
             self._open.callback(handler.removeFilter, once)
         return super().__enter__()
 
     def planned(self, cells: int, missing: int) -> None:
-        self._cells, self._done = cells, cells - missing
+        self._cells = cells
+        self._done = cells - missing
+        noun = "cell" if cells == 1 else "cells"
         earlier = f", of which {self._done} ran before" if self._done else ""
-        self._console.print(
-            Text.assemble((self._name, "bold"), f": {cells} {'cell' if cells == 1 else 'cells'}{earlier}")
-        )
+        self._console.print(Text.assemble((self._name, "bold"), f": {cells} {noun}{earlier}"))
         self.stage("Cells")
         self._progress.reset(self._bar, total=cells, completed=self._done, detail=f"{self._done}/{cells}")
 
@@ -169,7 +179,8 @@ class SweepDisplay(Display):
             return
         with self._counting:
             self._done += 1
-            count = f"{self._done:{len(str(self._cells))}}/{self._cells}"
+            width = len(str(self._cells))
+            count = f"{self._done:{width}}/{self._cells}"
             self._progress.update(self._bar, completed=self._done, detail=count)
             scored = _leading_scores(summary.metrics, "test", summary.main_metric)
             result = scored if summary.status == "finished" else (summary.status, "red")
@@ -178,7 +189,9 @@ class SweepDisplay(Display):
 
 class _CellDisplay(Callback):
     def __init__(self, name: str, whole: SweepDisplay) -> None:
-        self._name, self._whole, self._progress = name, whole, whole._progress
+        self._name = name
+        self._whole = whole
+        self._progress = whole._progress
 
     def started(self, run_id: str, run: "Run") -> None:
         self._bar = self._progress.add_task(f"  {self._name}", total=1, completed=run.progress, detail="")  # type: ignore[arg-type]
@@ -209,4 +222,6 @@ class _TrialDisplay(_CellDisplay):
 
 def _first_time(first: dict[str, logging.LogRecord], record: logging.LogRecord) -> bool:
     """A filter that lets each warning through once: every cell would repeat the same ones about the same data."""
-    return record.levelno != logging.WARNING or first.setdefault(record.getMessage(), record) is record
+    if record.levelno != logging.WARNING:
+        return True
+    return first.setdefault(record.getMessage(), record) is record

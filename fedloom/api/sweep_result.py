@@ -17,26 +17,34 @@ if TYPE_CHECKING:
 
 
 class SweepResult:
-    """What a sweep produced. A notebook shows its tables and its curves."""
+    """The tables and the report of a sweep, as `run_sweep` returns them. A notebook shows its tables and its curves.
+
+    Attributes:
+        table: A row for each setting, with its means and intervals over the seeds.
+        paper_table: The numbers of the table that the option `report` lays out.
+        runs: A row for each setting and seed.
+        trials: A row for each trial of the tuning.
+        latex: The paper's table, in LaTeX.
+    """
 
     def __init__(self, outcome: "Outcome") -> None:
-        report = self._report = outcome.report
+        report = outcome.report
+        self._report = report
         self._files = outcome.files
         hashes = {run.run_id: run.weights_sha256 for run in outcome.runs}
         runs = files.runs_frame(report)
         self.table: pd.DataFrame = files.settings_frame(report)
-        """A row for each setting, with its means and intervals over the seeds."""
         self.paper_table: pd.DataFrame = PaperTable(report).frame()
-        """The numbers of the table that `report` lays out."""
         self.runs: pd.DataFrame = runs.assign(weights_sha256=runs["run_id"].map(hashes))
-        """A row for each setting and seed."""
         self.trials: pd.DataFrame = outcome.trials
-        """A row for each trial of the tuning."""
         self.latex: str = self._files["paper_table.tex"].decode()
-        """The paper's table, in LaTeX."""
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the report to a folder: an HTML page, LaTeX, CSV, Markdown and figures."""
+        """Write the report's files: an HTML page, LaTeX, CSV, Markdown and figures.
+
+        Args:
+            folder: The folder to write to. It is made if it is missing, and files of the same names are replaced.
+        """
         files.write(self._files, Path(folder))
 
     def __repr__(self) -> str:
@@ -46,5 +54,6 @@ class SweepResult:
         return printed.get().rstrip()
 
     def _repr_markdown_(self) -> str:
-        png = base64.b64encode(self._files[files.leading_picture(self._report)]).decode()
+        picture = self._files[files.leading_picture(self._report)]
+        png = base64.b64encode(picture).decode()
         return f"{markdown(self._report)}\n\n![Curves](data:image/png;base64,{png})"

@@ -27,14 +27,27 @@ def run_sweep(
 ) -> "SweepResult":
     """Run a sweep as `fedloom sweep` does: tune, run every cell that has not finished yet, and report.
 
-    `options` are a mapping or a path. The report's files are written to the folder `out`, if it is given. If a cell
-    fails, the error is raised once the others have run; calling again retries only what failed.
+    If a cell fails, the error is raised once the others have run. Calling again retries only what failed.
+
+    Args:
+        options: The sweep's options: a mapping, or the path of a file.
+        workers: The number of local Dask workers. By default there is one for each core or GPU.
+        device: cpu, cuda or mps. By default it is FEDLOOM_DEVICE, or else cpu.
+        store: A folder or an s3:// address for shards and checkpoints. By default it is FEDLOOM_STORE, or else a
+            folder in the home.
+        out: A folder to write the report's files to.
+        progress: Whether to show progress bars, and a line for each cell that ends.
+
+    Returns:
+        The sweep's tables and its report.
     """
     sweep = load_sweep(options if isinstance(options, Mapping) else Path(options))
     for setting in plan_of(sweep).settings:
         # So that the runs' models can be loaded for as long as this process lasts.
         live.keep(setting.experiment.references(with_data=False))
-    outcome = launch_sweep(sweep, Resources.of(workers, device, store), SweepDisplay(sweep.name, quiet=not progress))
+    resources = Resources.of(workers, device, store)
+    display = SweepDisplay(sweep.name, quiet=not progress)
+    outcome = launch_sweep(sweep, resources, display)
     from fedloom.api.sweep_result import SweepResult
     from fedloom.flows.sweep import CellsFailed
 

@@ -12,9 +12,16 @@ from fedloom.core.errors import InputError, RunError, explain_full_disk
 from fedloom.core.user_errors import explain_user_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_COMMANDS = init.init, check.check, run.run, run.resume, sweep.sweep, report.report, runs.runs, runs.clean, up.up
-for _command in *_COMMANDS, init.import_:
-    app.command(_command.__name__.rstrip("_"))(_command)
+app.command("init")(init.init)
+app.command("check")(check.check)
+app.command("run")(run.run)
+app.command("resume")(run.resume)
+app.command("sweep")(sweep.sweep)
+app.command("report")(report.report)
+app.command("runs")(runs.runs)
+app.command("clean")(runs.clean)
+app.command("up")(up.up)
+app.command("import")(init.import_)
 
 
 @app.callback(invoke_without_command=True)
@@ -26,6 +33,7 @@ def fedloom(version: Annotated[bool, typer.Option("--version", help="Print the v
 
 
 def main() -> None:
+    """Run a command. An error that the user can mend is printed without a traceback."""
     try:
         with explain_full_disk():
             app()
@@ -33,8 +41,9 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except Exception as error:
-        if report := explain_user_error(error):
-            print(f"Error: {report}", file=sys.stderr)
+        explanation = explain_user_error(error)
+        if explanation:
+            print(f"Error: {explanation}", file=sys.stderr)
             sys.exit(1)
         if not isinstance(error, OSError) or error.errno not in (errno.EACCES, errno.EROFS) or not error.filename:
             raise

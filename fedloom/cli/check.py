@@ -1,4 +1,4 @@
-"""fedloom check."""
+"""The command `fedloom check`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -52,9 +52,11 @@ def _check_experiment(file: Path, overrides: dict[str, Any], store: "Store", exp
     preflight(options)
     from fedloom.sweeps.dry_run import dry_run
 
-    shards = _sharding(store)(options)
+    shards_of = _sharding(store)
+    shards = shards_of(options)
     trainer = dry_run(options, shards)
-    Console(highlight=False).print(*filter(None, [distribution_table(shards), class_drawing(shards)]))
+    pictures = [distribution_table(shards), class_drawing(shards)]
+    Console(highlight=False).print(*filter(None, pictures))
     if export:
         if export.exists() and export.samefile(file):
             raise InputError(f"--export would overwrite {file}. Give another name.")
@@ -69,7 +71,8 @@ def _check_sweep(file: Path, overrides: dict[str, Any], store: "Store") -> str:
     from fedloom.sweeps.options import load_sweep
     from fedloom.sweeps.plan import ErrorCollector, plan_of
 
-    plan = plan_of(sweep := load_sweep(file, overrides))
+    sweep = load_sweep(file, overrides)
+    plan = plan_of(sweep)
     plan.preflight()
     if sweep.schedule:
         check_cron(sweep.schedule.cron)

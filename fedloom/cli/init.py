@@ -1,4 +1,4 @@
-"""fedloom init and fedloom import, the commands that write an options file."""
+"""The commands that write an options file: `fedloom init` and `fedloom import`."""
 
 import sys
 from pathlib import Path
@@ -16,12 +16,16 @@ def init(
     list_all: Annotated[bool, typer.Option("--list", help="List the examples.")] = False,
 ) -> None:
     """Write an example's options to this folder."""
-    examples = {file.stem: file for file in [*sorted(EXAMPLES.glob("*.yaml")), *sorted(EXAMPLES.glob("*/*.yaml"))]}
+    experiments = sorted(EXAMPLES.glob("*.yaml"))
+    sweeps = sorted(EXAMPLES.glob("*/*.yaml"))
+    examples = {file.stem: file for file in [*experiments, *sweeps]}
     if list_all:
         for name, file in examples.items():
-            print(f"{name:20}{file.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+            first_line = file.read_text(encoding="utf-8").splitlines()[0]
+            print(f"{name:20}{first_line.removeprefix('# ')}")
         return
-    if not (source := examples.get(example.removesuffix(".yaml"))):
+    source = examples.get(example.removesuffix(".yaml"))
+    if not source:
         raise InputError(f"There is no example '{example}'. {suggestion(example, examples)}")
 
     files = [source, *_companions(source)]

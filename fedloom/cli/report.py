@@ -1,4 +1,4 @@
-"""fedloom report."""
+"""The command `fedloom report`."""
 
 import re
 from collections.abc import Mapping
@@ -73,10 +73,9 @@ def show_report(
     from fedloom.report.files import PAGE, write
     from fedloom.report.markup import print_report
 
-    folder = (
-        out or home() / "reports" / (re.sub(r"[^\w.-]+", "-", report.name).strip(".-")[:60] or "sweep")
-    ).absolute()
-    print_report(report, console := Console(highlight=False, stderr=stderr))
+    folder = (out or _default_folder(report.name)).absolute()
+    console = Console(highlight=False, stderr=stderr)
+    print_report(report, console)
     write(files, folder)
     console.print()
     places = {
@@ -85,3 +84,9 @@ def show_report(
         "MLflow": page or f"run `fedloom up`, and open the experiment '{report.name}'",
     }
     print_fields(places, 9, stderr)
+
+
+def _default_folder(sweep_name: str) -> Path:
+    """The folder in the home for a sweep's report, under as much of its name as is safe in a path."""
+    safe = re.sub(r"[^\w.-]+", "-", sweep_name).strip(".-")
+    return home() / "reports" / (safe[:60] or "sweep")

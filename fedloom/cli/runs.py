@@ -1,4 +1,4 @@
-"""fedloom runs, and fedloom clean."""
+"""The commands `fedloom runs` and `fedloom clean`."""
 
 import math
 from typing import TYPE_CHECKING, Annotated
@@ -57,20 +57,21 @@ def runs(
         return
     table = Table(box=None, pad_edge=False, header_style="dim")
     columns = {heading: (metric, form) for heading, (metric, form) in _SCORES.items() if shown[metric].notna().any()}
-    for heading in "Id", "Started", "Status", "Rounds", *columns:
-        table.add_column(heading, justify="right" if len(table.columns) > 2 else "left", no_wrap=True)
+    for heading in ("Id", "Started", "Status"):
+        table.add_column(heading, no_wrap=True)
+    for heading in ("Rounds", *columns):
+        table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Name", overflow="fold")
     for run in shown.itertuples():
         started = f"{run.started.to_pydatetime().astimezone():%b %d %H:%M}"
         values = ((getattr(run, metric), form) for metric, form in columns.values())
         scores = ["" if math.isnan(value) else format(value, form) for value, form in values]
-        status, names = (
-            Text(run.status, _COLOURS.get(run.status, "")),
-            Text.assemble(run.name, (f" {run.run_name}", "dim")),
-        )
+        status = Text(run.status, _COLOURS.get(run.status, ""))
+        names = Text.assemble(run.name, (f" {run.run_name}", "dim"))
         table.add_row(run.run_id[:_ID_SHOWN], started, status, f"{run.rounds:,}", *scores, names)
     Console(highlight=False).print(table)
-    if hidden := len(found) - len(shown):
+    hidden = len(found) - len(shown)
+    if hidden:
         print(f"{plural(hidden, 'earlier run')} not shown. --limit 0 shows all.")
 
 
@@ -124,8 +125,7 @@ def _print_cleaning(cleaning: "Cleaning", url: str, is_done: bool) -> None:
     if cleaning.is_busy:
         print("All shards are kept, since a sweep is running or a run is starting.")
     if cleaning.personal:
-        print(
-            f"The personal models of {plural(len(cleaning.personal), 'run')} {'are' if is_done else 'would be'} lost."
-        )
+        verb = "are" if is_done else "would be"
+        print(f"The personal models of {plural(len(cleaning.personal), 'run')} {verb} lost.")
     if cleaning.items and not is_done:
         print("Add --yes to remove it. Results stay in MLflow, but extending a cleaned run trains it from the start.")

@@ -1,4 +1,4 @@
-"""fedloom sweep."""
+"""The command `fedloom sweep`."""
 
 import json
 from pathlib import Path

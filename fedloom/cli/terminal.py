@@ -40,15 +40,17 @@ def start_logs(
 def _handlers(level: int, file: Path | None, from_workers: bool) -> list[logging.Handler]:
     """The handlers of one log. With a file, the terminal still shows warnings."""
     message = "%(worker)s: %(message)s" if from_workers else "%(message)s"
-    handlers: list[logging.Handler] = [ToConsole(max(level, logging.WARNING) if file else level)]
-    handlers[0].setFormatter(logging.Formatter(message))
+    to_console = ToConsole(max(level, logging.WARNING) if file else level)
+    to_console.setFormatter(logging.Formatter(message))
+    handlers: list[logging.Handler] = [to_console]
     if file:
         try:
-            handlers.append(logging.FileHandler(file, encoding="utf-8"))
+            to_file = logging.FileHandler(file, encoding="utf-8")
         except OSError as error:
             raise InputError(f"Cannot write the log file {file}: {error.strerror}.") from None
-        handlers[1].setLevel(level)
-        handlers[1].setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {message}"))
+        to_file.setLevel(level)
+        to_file.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {message}"))
+        handlers.append(to_file)
     for handler in handlers:
         handler.addFilter(lambda record: hasattr(record, "worker") == from_workers)
     return handlers
@@ -91,8 +93,10 @@ def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
 
 def _exit_if_stuck(signals: int) -> None:
     """End the process if its clean-up hangs, as on a server that is down. That is as safe as SIGKILL."""
-    while (number := os.read(signals, 1)[0]) not in (signal.SIGINT, signal.SIGTERM):
-        pass
+    while True:
+        number = os.read(signals, 1)[0]
+        if number in (signal.SIGINT, signal.SIGTERM):
+            break
     time.sleep(_CLEAN_UP_S)
     os.write(2, f"The clean-up has not ended after {_CLEAN_UP_S} s. Stopping without it.\n".encode())
     os._exit(128 + number)
