@@ -14,7 +14,9 @@ import numpy as np
 import pandas as pd
 
 # From the slowest tier to the fastest: milliseconds for a batch of FLASH's FEMNIST CNN, and how common each is.
-BATCH_MS, BATCH_MS_DEVIATION, PHONES = np.array([[1642, 588, 179], [99.5, 23.9, 2.3], [18820, 16428, 159]])
+BATCH_MS = np.array([1642.0, 588.0, 179.0])
+BATCH_MS_DEVIATION = np.array([99.5, 23.9, 2.3])
+PHONES = np.array([18820, 16428, 159])
 BATCH_SIZE = 10
 # FLASH writes kb/s, and divides a size in kibibytes by it.
 MBPS_PER_UNIT = 8 * 1024 / 1e6

@@ -26,7 +26,8 @@ class Moon(fedloom.Client):
     """Li et al. 2021. Features are drawn to the global model's, and away from the client's last ones."""
 
     def __init__(self, mu: float = 1.0, temperature: float = 0.5) -> None:
-        self.mu, self.temperature = mu, temperature
+        self.mu = mu
+        self.temperature = temperature
 
     def train(self, task: fedloom.LocalTask) -> fedloom.Weights:
         sent = task.model(task.weights).eval().requires_grad_(False)
@@ -38,5 +39,6 @@ class Moon(fedloom.Client):
             far = functional.cosine_similarity(features, task.features(last, inputs)[1])
             return task.loss(outputs, targets) + self.mu * functional.softplus((far - near) / self.temperature).mean()
 
-        task.state["last"] = trained = task.fit(task.weights, loss=loss)
+        trained = task.fit(task.weights, loss=loss)
+        task.state["last"] = trained
         return trained

@@ -12,8 +12,10 @@ Integers = NDArray[np.int64]
 def sorted_by_label(labels: Integers, random: np.random.Generator, honest: int, attackers: int) -> list[Integers]:
     """The honest clients share the rows in order of label. Attackers come last, with the one row that each needs."""
     rows = np.arange(len(labels))
-    kept, spared = rows[:-attackers], rows[-attackers:]
-    return [*np.array_split(kept[np.argsort(labels[kept], kind="stable")], honest), *np.split(spared, attackers)]
+    kept = rows[:-attackers]
+    spared = rows[-attackers:]
+    by_label = kept[np.argsort(labels[kept], kind="stable")]
+    return [*np.array_split(by_label, honest), *np.split(spared, attackers)]
 
 
 class Net(nn.Module):

@@ -19,17 +19,21 @@ def hospitals(folder: str, pooled: bool = False) -> fedloom.Data:
     """Each hospital's patients, scaled by its training rows. If `pooled`, each trains on those of all four."""
     table = pd.concat([read(folder, name) for name in HOSPITALS], ignore_index=True)
     x = pd.get_dummies(table[COLUMNS], columns=["cp", "restecg"], drop_first=True).astype(float)
-    ill, hospital, trains = (table[name].to_numpy() for name in ("ill", "hospital", "trains"))
+    ill = table["ill"].to_numpy()
+    hospital = table["hospital"].to_numpy()
+    trains = table["trains"].to_numpy()
 
     def scaled(rows: pd.DataFrame, by: pd.DataFrame) -> pd.DataFrame:
         return (rows - by.mean()) / (by.std() + 1e-9)
 
     own = pd.concat([scaled(x[hospital == name], x[trains & (hospital == name)]) for name in HOSPITALS])
-    train, clients = (own[trains].to_numpy(), ill[trains]), hospital[trains]
+    train = (own[trains].to_numpy(), ill[trains])
+    clients = hospital[trains]
     if pooled:
         rows = np.tile(np.flatnonzero(trains), len(HOSPITALS))
-        train, clients = (scaled(x, x[trains]).to_numpy()[rows], ill[rows]), np.repeat(HOSPITALS, trains.sum())
-    test = own[~trains].to_numpy(), ill[~trains]
+        train = (scaled(x, x[trains]).to_numpy()[rows], ill[rows])
+        clients = np.repeat(HOSPITALS, trains.sum())
+    test = (own[~trains].to_numpy(), ill[~trains])
     return fedloom.Data(train, test, clients=clients, test_clients=hospital[~trains], labels=["healthy", "ill"])
 
 
