@@ -26,16 +26,19 @@ class Form:
 
 
 def _label(schema: Schema, handler: GetJsonSchemaHandler) -> None:
+    """Give a schema's fields and tabs their titles and their order, in place and at every depth."""
     schema = handler.resolve_ref_schema(schema)
     fields = schema.get("properties", {})
     in_order = sorted(fields.items(), key=lambda item: item[0] not in _MOST_CHANGED)
     for position, (name, field) in enumerate(in_order):
         field |= {"title": _title(name), "position": position}
         _label(field, handler)
-    if "const" in (tag := fields.get("type", {})):
+    tag = fields.get("type", {})
+    if "const" in tag:
         # The tab has chosen it, so it goes last, and as a menu of one rather than as text to edit.
         tag |= {"enum": [tag["const"]], "position": len(fields)}
-    if isinstance(items := schema.get("items"), dict):
+    items = schema.get("items")
+    if isinstance(items, dict):
         _label(items, handler)
     for tab in schema.get("anyOf", []):
         _label(tab, handler)
@@ -49,6 +52,7 @@ def _title(name: str) -> str:
 
 def _tab_title(tab: Schema) -> str:
     chosen = tab.get("properties", {}).get("type", tab)
-    if words := [chosen["const"]] if "const" in chosen else tab.get("enum"):
+    words = [chosen["const"]] if "const" in chosen else tab.get("enum")
+    if words:
         return " / ".join(map(str, words))
     return _TAB_TITLES.get(tab.get("type", ""), "set")

@@ -1,4 +1,4 @@
-"""The download and shard tasks."""
+"""The Prefect tasks that download a run's data and shard it."""
 
 import logging
 

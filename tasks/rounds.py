@@ -1,4 +1,4 @@
-"""The tasks of a round, and the report after the last. Where rounds are short, one `train` task runs many."""
+"""The Prefect tasks of a round, and the report after the last. Where rounds are short, one `train` runs many."""
 
 import logging
 import tempfile
@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 
 @uncached_task(lambda parameters: f"train from round {parameters['tracked'].run.state.round + 1}")
 def train(tracked: TrackedRun, for_s: float) -> None:
-    """Run rounds for `for_s` seconds. The last one's aggregation is left to the `aggregate` task."""
+    """Run rounds for `for_s` seconds. The last one's aggregation is left to `aggregate`."""
     until = time.monotonic() + for_s
 
     def pause_before(phase: Phase) -> bool:
-        return time.monotonic() >= until if phase == "aggregate" else not tracked.goes_on
+        if phase == "aggregate":
+            return time.monotonic() >= until
+        return not tracked.goes_on
 
     tracked.run.run_rounds(pause_before, tracked.observe)
 
@@ -39,6 +41,7 @@ def evaluate(tracked: TrackedRun) -> None:
 
 @uncached_task()
 def track(tracked: TrackedRun) -> None:
+    """Log the history's new rows to MLflow."""
     tracked.lease.check()
     tracked.tracker.log(tracked.unlogged)
     tracked.unlogged = []

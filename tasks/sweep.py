@@ -1,4 +1,4 @@
-"""A sweep's tasks before and after its cells: checking them all against their data, and the report."""
+"""A sweep's Prefect tasks before and after its cells: checking them all against their data, and the report."""
 
 import logging
 from collections.abc import Callable
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def sharding(runtime: Runtime) -> Callable[[Experiment], Shards]:
-    """A function from options to their shards, which runs the download and shard tasks once for each data."""
+    """A function from options to their shards, which calls `download` and `shard` once for each data."""
     return cached_shards(partial(download, runtime=runtime), partial(shard, runtime=runtime))
 
 

@@ -21,7 +21,8 @@ _UPLOADS_TO_DRAW = 200_000
 
 def write_artifacts(run: Run, checkpoints: Checkpoints, executor: Executor, folder: Path) -> str:
     """Write the files to `folder`, and return the weights' hash."""
-    shards, history = run.shards, checkpoints.history()
+    shards = run.shards
+    history = checkpoints.history()
     model = {
         "spec": dataclasses.asdict(shards.spec),
         "divisor": shards.divisor,
@@ -31,15 +32,16 @@ def write_artifacts(run: Run, checkpoints: Checkpoints, executor: Executor, fold
     }
     (folder / "model.json").write_text(json.dumps(model))
     history.to_csv(folder / "history.csv", index=False)
-    (clients := clients_table(run.state, shards, run.attackers)).to_csv(folder / "clients.csv", index=False)
+    clients = clients_table(run.state, shards, run.attackers)
+    clients.to_csv(folder / "clients.csv", index=False)
     uploads = _write_uploads(checkpoints.parts("uploads"), folder / "uploads.parquet")
     # In the driver, the drawing would hold up a sweep's other cells.
-    for file, png in (
-        executor.submit(draw, shards_url=shards.url, history=history, uploads=uploads, clients=clients).result().items()
-    ):
+    pictures = executor.submit(draw, shards_url=shards.url, history=history, uploads=uploads, clients=clients)
+    for file, png in pictures.result().items():
         (folder / file).write_bytes(png)
     weights_sha256 = run.export(folder / "weights.safetensors")  # which leaves the final weights in the module
-    if isinstance(module := run.context.setup.module, Pretrained):
+    module = run.context.setup.module
+    if isinstance(module, Pretrained):
         write_outputs(module, shards, folder)
     return weights_sha256
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fedloom.engine.run import Run
 
 Status = Literal["finished", "diverged", "failed", "interrupted", "paused", "pruned"]
-"""The last two are a trial's: it waits at a rung of its search, and it will not go on."""
+"""The state in which a run ended. Only a trial is paused, at a rung of its search, or pruned, never to go on."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Summary:
     """The metric that leads, without its split. None for a run that was read back from MLflow."""
 
     def as_json(self) -> dict[str, Any]:
+        """The summary as `--json` prints it. A metric that is not finite is None."""
         return {
             "run_id": self.run_id,
             "status": self.status,

@@ -38,16 +38,18 @@ T = TypeVar("T")
 
 @functools.cache
 def open_tracking(uri: str) -> MlflowClient:
+    """MLflow's client for an address. Each process opens it once."""
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     # We repeat requests ourselves, and know which of them may be repeated blindly.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    if uri.startswith("http") and (login := urlsplit(uri)).username:
-        # MLflow quotes its address in errors, and Prefect keeps those.
-        os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(login.username)
-        os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(login.password or "")
-        uri = without_login(uri)
     if uri.startswith("http"):
+        login = urlsplit(uri)
+        if login.username:
+            # MLflow quotes its address in errors, and Prefect keeps those.
+            os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(login.username)
+            os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(login.password or "")
+            uri = without_login(uri)
         use_key_of_up(uri)
     for name in ("mlflow", "alembic", "urllib3"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -127,7 +129,8 @@ def experiment_id(uri: str, name: str) -> str:
     """The id of the experiment with this name, which is created if there is none, or if it was deleted."""
 
     def find_or_create(client: MlflowClient) -> Any:
-        if found := client.get_experiment_by_name(name):
+        found = client.get_experiment_by_name(name)
+        if found:
             return found
         try:
             client.create_experiment(name, artifact_root(uri))
@@ -152,15 +155,19 @@ def experiment_id(uri: str, name: str) -> str:
 
 def _set_deleted(uri: str, experiment: str, deleted: bool) -> None:
     def change(client: MlflowClient) -> None:
-        if (client.get_experiment(experiment).lifecycle_stage == "deleted") != deleted:
-            (client.delete_experiment if deleted else client.restore_experiment)(experiment)
+        is_deleted = client.get_experiment(experiment).lifecycle_stage == "deleted"
+        if deleted and not is_deleted:
+            client.delete_experiment(experiment)
+        elif is_deleted and not deleted:
+            client.restore_experiment(experiment)
 
     call_mlflow(uri, change)
 
 
 def restore_run(uri: str, run: Run) -> None:
     """Restore a deleted run. MLflow restores its experiment with all its runs, so the others are deleted again."""
-    experiment, run_id = run.info.experiment_id, run.info.run_id
+    experiment = run.info.experiment_id
+    run_id = run.info.run_id
     if call_mlflow(uri, lambda client: client.get_experiment(experiment)).lifecycle_stage == "deleted":
         _set_deleted(uri, experiment, False)
         for other in list(search(uri, [experiment], f"attributes.run_id != '{run_id}'")):
@@ -193,9 +200,10 @@ def search(uri: str, experiments: list[str], condition: str) -> Iterator[Run]:
     """The runs that meet an MLflow filter, latest first. Deleted runs are left out."""
     token: Any = None
     while experiments:
-        page = call_mlflow(uri, lambda client: client.search_runs(experiments, condition, page_token=token))
+        page = call_mlflow(uri, methodcaller("search_runs", experiments, condition, page_token=token))
         yield from page
-        if not (token := page.token):
+        token = page.token
+        if not token:
             return
 
 

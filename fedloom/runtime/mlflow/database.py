@@ -60,14 +60,15 @@ def taking_turns(app: ASGIApp, uri: str) -> ASGIApp:
 
 def prepare_database(file: Path) -> None:
     """Make the database fit this MLflow and this folder. Hold the home's lock meanwhile."""
-    if (revision := _revision(file)) != _get_latest_schema_revision():
+    revision = _revision(file)
+    if revision != _get_latest_schema_revision():
         _migrate(file, revision)
     make_folder(file.with_name("artifacts"))
     _move_artifacts(file)
 
 
 def _revision(file: Path) -> str | None:
-    """The version of its schema, or None if the database was never finished. MLflow adds an experiment last."""
+    """The version of a database's schema, or None if it was never finished. MLflow adds an experiment last."""
     if not file.exists():
         return None
     with contextlib.closing(sqlite3.connect(file)) as database:
@@ -103,12 +104,14 @@ def _move_artifacts(file: Path) -> None:
     root = str(file.with_name("artifacts"))
     with contextlib.closing(sqlite3.connect(file, timeout=60)) as database, database:
         for experiment, old in database.execute("SELECT experiment_id, artifact_location FROM experiments").fetchall():
-            if not (found := re.fullmatch(r"(/.*/artifacts)(/\d+)?", old)) or found[1] == root:
+            found = re.fullmatch(r"(/.*/artifacts)(/\d+)?", old)
+            if not found or found[1] == root:
                 continue
             new = root + old.removeprefix(found[1])
             database.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [new, experiment])
             runs = database.execute("SELECT run_uuid, artifact_uri FROM runs WHERE experiment_id = ?", [experiment])
             for run_id, folder in runs.fetchall():
+                moved = f"{new}/{run_id}/artifacts"
                 # Artifacts that did not come along stay where they are.
-                if Path(moved := f"{new}/{run_id}/artifacts").exists() or not Path(folder).exists():
+                if Path(moved).exists() or not Path(folder).exists():
                     database.execute("UPDATE runs SET artifact_uri = ? WHERE run_uuid = ?", [moved, run_id])

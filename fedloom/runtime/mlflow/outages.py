@@ -17,7 +17,8 @@ _UNANSWERED = exceptions.ConnectionError, exceptions.Timeout, exceptions.Chunked
 def is_outage(error: BaseException) -> bool:
     """Whether a request got no answer, or one that says to try again, from MLflow or from a proxy before it."""
     for cause in _causes(error):
-        if status := _status(cause):
+        status = _status(cause)
+        if status:
             # S3's conflicts pass with time. MLflow's do not.
             return is_transient_status(status) and status != HTTPStatus.CONFLICT
         if isinstance(cause, MlflowException) and cause.error_code == "TEMPORARILY_UNAVAILABLE":

@@ -34,9 +34,10 @@ class FinishedRun:
 
     @classmethod
     def find(cls, start: str) -> Self:
-        """The run whose id starts so."""
+        """The finished run whose id begins with `start`."""
         uri = tracking_uri()
-        run = find_run(uri, run_id := _whole_id(uri, start))
+        run_id = _whole_id(uri, start)
+        run = find_run(uri, run_id)
         if not run or "weights.sha256" not in run.data.tags:
             raise InputError(
                 f"MLflow at {without_login(uri)} has no finished run {run_id}. "
@@ -51,7 +52,7 @@ class FinishedRun:
 
     @contextlib.contextmanager
     def files(self, *names: str) -> Iterator[list[Path]]:
-        """These artifacts, in a temporary folder."""
+        """The paths of copies of these artifacts, which lie in a temporary folder until the block ends."""
         with tempfile.TemporaryDirectory() as folder:
             fetched = fetch_files(self.uri, self.run_id, names, Path(folder))
             lost = [name for name in names if name not in fetched]
@@ -61,12 +62,19 @@ class FinishedRun:
 
 
 def list_runs(name: str | None = None) -> pd.DataFrame:
-    """A row for each tracked run, the latest first.
+    """A table of the tracked runs, with a row for each and the latest first.
 
-    `name` keeps those of the experiment or sweep with this name; if there is none, those whose ids start so.
+    Args:
+        name: The name of the experiment or the sweep whose runs are listed. If none has that name, it is taken as
+            the start of the runs' ids. By default all runs are listed.
+
+    Returns:
+        A DataFrame with the columns run_id, name, run_name, status, started, rounds, test_accuracy, test_loss,
+        personal_test_accuracy and weights_sha256.
     """
     uri = tracking_uri()
-    names, condition = experiment_names(uri), "tags.`version.fedloom` LIKE '%'"
+    names = experiment_names(uri)
+    condition = "tags.`version.fedloom` LIKE '%'"
     if name is not None:
         named = {key: each for key, each in names.items() if each == name}
         if named or not _ID_START.fullmatch(name):
@@ -82,7 +90,8 @@ def list_runs(name: str | None = None) -> pd.DataFrame:
 
 
 def _row(run: Run, name: str, status: str) -> list[Any]:
-    info, metrics = run.info, run.data.metrics
+    info = run.info
+    metrics = run.data.metrics
     started = pd.Timestamp(info.start_time, unit="ms", tz="UTC")
     scores = [metrics.get(each, float("nan")) for each in _SCORES]
     weights = run.data.tags.get("weights.sha256")
@@ -101,6 +110,7 @@ def _status(run: Run) -> str:
 
 
 def _whole_id(uri: str, start: str) -> str:
+    """The id of the one run that begins with `start`, or `start` itself if no run does."""
     if not isinstance(start, str) or not _ID_START.fullmatch(start):
         raise InputError(f"'{start}' is not a run's id, or the start of one, such as 3f2a.")
     if len(start) == 32:

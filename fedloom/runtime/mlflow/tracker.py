@@ -24,8 +24,14 @@ from fedloom.runtime.mlflow.bulk_metrics import log_metrics
 from fedloom.runtime.mlflow.client import attach_folder, call_mlflow, experiment_id, find_run, restore_run
 from fedloom.runtime.mlflow.pages import has_pages, mlflow_page
 
-_MLFLOW_STATUS = {"finished": "FINISHED", "diverged": "FAILED", "failed": "FAILED", "interrupted": "KILLED"}
-_MLFLOW_STATUS |= {"paused": "SCHEDULED", "pruned": "KILLED"}
+_MLFLOW_STATUS = {
+    "finished": "FINISHED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+    "interrupted": "KILLED",
+    "paused": "SCHEDULED",
+    "pruned": "KILLED",
+}
 _LONGEST_PARAM = 6000
 FLUSH_TIMEOUT_S = 10.0
 _REQUEST = "mlflow.fedloom.request"  # the UI hides tags that start so
@@ -50,6 +56,7 @@ class Tracker:
     def create(
         cls, uri: str, experiment: str, name: str | None, params: Mapping[str, str], tags: Mapping[str, str]
     ) -> Self:
+        """Create a run in the experiment of this name, and return its tracker."""
         where = experiment_id(uri, experiment)
         request = uuid.uuid4().hex
         all_tags = {"mlflow.source.name": "fedloom", _REQUEST: request, **tags}
@@ -80,7 +87,9 @@ class Tracker:
 
     @classmethod
     def reopen(cls, uri: str, run_id: str) -> Self:
-        if not (run := find_run(uri, run_id)):
+        """Mark an existing run as running again, and return its tracker. A deleted run is restored."""
+        run = find_run(uri, run_id)
+        if not run:
             raise InputError(
                 f"MLflow at {without_login(uri)} has no run {run_id}. Set MLFLOW_TRACKING_URI as it was for that run."
             )
@@ -98,7 +107,8 @@ class Tracker:
         now_ms = int(time.time() * 1000)
         for row in rows:
             step = int(row["round"])
-            for key, value in zip(map(_legal_key, row), row.values(), strict=True):
+            for name, value in row.items():
+                key = _legal_key(name)
                 if step > self._last_steps.get(key, 0) and not math.isnan(value):
                     self._last_steps[key] = step
                     metrics.append(Metric(key, float(value), now_ms, step))
