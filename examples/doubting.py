@@ -14,8 +14,7 @@ class Doubting(fedloom.Strategy):
 
     def on_upload(self, server: fedloom.Server, upload: fedloom.Upload) -> None:
         opposes = upload.staleness > 0 and np.sum(upload.delta * self.last_step) < 0
-        if opposes:
-            self.doubted += 1
+        self.doubted += int(opposes)
         server.add(upload, scale=self.doubt if opposes else 1.0, weight=1.0)
 
     def on_round_end(self, server: fedloom.Server) -> None:
