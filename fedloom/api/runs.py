@@ -48,6 +48,7 @@ def run(
         preflight(experiment)
     # Keep the Python objects among the options, so that this process can load the run's model. Its data is stored.
     objects = live.among(experiment.references(with_data=False))
+    live.release_instances()
     live.keep(objects)
     try:
         summary = launch(experiment, resume, resources, display, edited_code)

@@ -158,9 +158,13 @@ def among(references: Iterable[str]) -> list[Live]:
 
 
 def keep(references: Iterable[str]) -> None:
-    """Keep classes and functions loadable until the process ends. Instances may be large: the next call frees them."""
-    _kept.difference_update([each for each in _kept if not each.is_factory])
+    """Keep these loadable until the process ends or, for instances, until they are released."""
     _kept.update(among(references))
+
+
+def release_instances() -> None:
+    """Stop keeping instances, which may be large. Classes and functions stay."""
+    _kept.difference_update([each for each in _kept if not each.is_factory])
 
 
 def label(reference: str) -> str:

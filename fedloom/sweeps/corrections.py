@@ -39,7 +39,7 @@ def _may_keep_python_state(run: Run) -> bool:
 
 
 def _may_end_in_softmax(run: Run) -> bool:
-    needs_probabilities = "auc" in run.options.evaluation.metrics or run.shards.spec.task == "next_token"
+    needs_probabilities = "auc" in run.options.evaluation.metrics or run.shards.spec.kind.predicts_tokens
     return needs_probabilities and run.options.model.type == "python"
 
 
