@@ -10,6 +10,7 @@ import fedloom
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
+ONE_CLIENT = {"fraction_of_clients_per_round": 0.1}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -33,7 +34,7 @@ def personal(leads=False):
 
 
 def simulate(factory, overrides=None):
-    strategy = {"type": "python", "factory": f"tests.test_manual:{factory}"}
+    strategy = {"type": "python", "factory": f"tests.test_manual:{factory}"} | ONE_CLIENT
     return fedloom.simulate(tiny.experiment({"strategy": strategy} | (overrides or {})))
 
 
@@ -70,7 +71,8 @@ def choice(name):
 
 
 def test_the_example_sends_arrays_both_ways():
-    history = fedloom.simulate(tiny.experiment({"strategy": choice("Ahead"), "client": choice("AheadClient")})).history
+    options = {"strategy": choice("Ahead") | ONE_CLIENT, "client": choice("AheadClient")}
+    history = fedloom.simulate(tiny.experiment(options)).history
     assert history["test_loss"].is_monotonic_decreasing
     # A round has one client, and the model is 15 float32. The loss is a float64.
     assert history[["bytes_down", "bytes_up"]].iloc[0].tolist() == [2 * 60, 60 + 8]
