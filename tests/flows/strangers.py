@@ -48,8 +48,12 @@ def tls(port):
 
 def is_open(place):
     if isinstance(place, int):
-        with contextlib.suppress(ConnectionError):
+        try:
             return not set(web(place)) <= {{401, 403}}
+        except ConnectionError:
+            pass
+        except http.client.BadStatusLine:
+            return True  # It answers, in a protocol of its own.
         with contextlib.suppress(ssl.SSLError, ConnectionError):
             return bool(tls(place))
         return False

@@ -72,7 +72,7 @@ def test_a_worker_keeps_its_copy_of_a_shared_value_until_the_handle_goes(one_wor
 def test_large_weights_travel_apart_from_many_cohorts_to_the_same_result(two_workers, monkeypatch):
     options, shared = tiny.experiment({"train.cohort_size": 1}), []
     wanted = finish(tiny.start(options))
-    monkeypatch.setattr("fedloom.model_stores.dense.store._WORTH_SHARING", 0)
+    monkeypatch.setattr("fedloom.core.courier._WORTH_SHARING", 0)
     run, share = tiny.start(options, two_workers), two_workers.share
     monkeypatch.setattr(two_workers, "share", lambda weights: shared.append(weights) or share(weights))
     assert finish(run).weights_sha256 == wanted.weights_sha256
