@@ -12,9 +12,11 @@ class Cnn(nn.Module):
 
     def __init__(self, images: ImageLayout, outputs: int, padding: bool = True) -> None:
         super().__init__()
-        self.images, (channels, height, width) = images, images.shape
-        self.conv1 = nn.Conv2d(channels, 32, 5, padding=2 * padding)
-        self.conv2 = nn.Conv2d(32, 64, 5, padding=2 * padding)
+        self.images = images
+        channels, height, width = images.shape
+        margin = 2 if padding else 0
+        self.conv1 = nn.Conv2d(channels, 32, 5, padding=margin)
+        self.conv2 = nn.Conv2d(32, 64, 5, padding=margin)
         lost = 0 if padding else 3
         self.dense = nn.Linear(64 * (height // 4 - lost) * (width // 4 - lost), 512)
         self.output = nn.Linear(512, outputs)

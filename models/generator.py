@@ -9,7 +9,7 @@ _HIDDEN = 256
 
 
 class FeatureGenerator(nn.Module):
-    """Makes features of a given width from a label and noise, through one hidden layer with BatchNorm."""
+    """A network that makes features from a label and noise, through one hidden layer with BatchNorm."""
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 
 class ImageLayout(nn.Module):
-    """Turns a batch into [n, channels, height, width], also if its channels come last or it has no axis for them."""
+    """A layer that gives images as [n, channels, height, width], also if their channels come last or have no axis."""
 
     def __init__(self, input_shape: tuple[int, ...]) -> None:
         super().__init__()

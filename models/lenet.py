@@ -11,7 +11,8 @@ class LeNet(nn.Module):
 
     def __init__(self, images: ImageLayout, outputs: int) -> None:
         super().__init__()
-        self.images, (channels, height, width) = images, images.shape
+        self.images = images
+        channels, height, width = images.shape
         self.conv1 = nn.Conv2d(channels, 6, 5)
         self.conv2 = nn.Conv2d(6, 16, 5)
         self.dense1 = nn.Linear(16 * (height // 4 - 3) * (width // 4 - 3), 120)

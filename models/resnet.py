@@ -15,8 +15,10 @@ class BasicBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int, norm: Norm) -> None:
         super().__init__()
-        self.conv1, self.norm1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), norm(outputs)
-        self.conv2, self.norm2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), norm(outputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.norm1 = norm(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.norm2 = norm(outputs)
         self.shortcut: nn.Module = nn.Identity()
         if stride > 1:
             self.shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm(outputs))
@@ -35,9 +37,15 @@ class ResNet(nn.Module):
     def __init__(self, images: ImageLayout, outputs: int, depth: int, group_norm: bool) -> None:
         super().__init__()
         norm: Norm = functools.partial(nn.GroupNorm, 2) if group_norm else nn.BatchNorm2d
-        widths, per_stage = ([64, 128, 256, 512], 2) if depth == 18 else ([16, 32, 64], (depth - 2) // 6)
+        if depth == 18:
+            widths = [64, 128, 256, 512]
+            per_stage = 2
+        else:
+            widths = [16, 32, 64]
+            per_stage = (depth - 2) // 6
         self.images = images
-        self.conv, self.norm = nn.Conv2d(images.shape[0], widths[0], 3, padding=1, bias=False), norm(widths[0])
+        self.conv = nn.Conv2d(images.shape[0], widths[0], 3, padding=1, bias=False)
+        self.norm = norm(widths[0])
         each_block = [width for width in widths for _ in range(per_stage)]
         pairs = zip([widths[0], *each_block], each_block, strict=False)
         self.blocks = nn.Sequential(*(BasicBlock(old, new, new // old, norm) for old, new in pairs))

@@ -44,7 +44,8 @@ class RandomCrop(ImageAugmentation):
     padding: int = Field(4, ge=1, le=1024, description="Pixels on each side.")
 
     def apply(self, images: "Tensor", draws: "Tensor", black: "Tensor") -> "Tensor":
-        (rows, channels, height, width), margin = images.shape, self.padding
+        rows, channels, height, width = images.shape
+        margin = self.padding
         padded = black[:, :, :1, :1].repeat(rows, 1, height + 2 * margin, width + 2 * margin)
         padded[:, :, margin:-margin, margin:-margin] = images
         top, left = (draws * (2 * margin + 1)).long().T
@@ -75,8 +76,9 @@ class PythonAugmentation(Python):
     conflicts = (Conflict("type", ("privacy: example",), "it is given whole batches, and might mix their examples"),)
 
     def build(self) -> Any:
-        """The augmentation. A live function that takes a batch is one already."""
-        if live.is_live(self.factory) and not isinstance(function := user_code.load(self.factory), type):
+        """The function that augments a batch. A live function that takes a batch needs no factory."""
+        function = user_code.load(self.factory) if live.is_live(self.factory) else None
+        if function is not None and not isinstance(function, type):
             try:
                 inspect.signature(function).bind(**self.args)
             except TypeError:

@@ -17,23 +17,23 @@ class BatchBlock:
     """The batches of some consecutive steps, for the clients that still train. A short one repeats its last row."""
 
     x: Tensor
-    """[clients, steps, batch, …], as the model takes it."""
+    """The inputs [clients, steps, batch, …], as the model takes them."""
     y: Tensor
     lengths: Array
-    """[clients, steps]: how many rows of each batch are real."""
+    """How many rows of each batch are real, as [clients, steps]."""
 
     @property
     def clients(self) -> int:
         return len(self.lengths)
 
     def real_rows(self) -> Tensor:
-        """[clients, steps, batch]: one for a real row, and zero for padding."""
+        """A mask [clients, steps, batch] that is one for a real row, and zero for padding."""
         is_real = np.arange(self.y.shape[2]) < self.lengths[..., None]
         return torch.as_tensor(is_real.astype(np.float32), device=self.x.device)
 
 
 class DeviceRows:
-    """Copies clients' stored rows to the device. On a GPU each client's rows are copied once, and kept."""
+    """The clients' stored rows on the device. On a GPU each client's rows are copied once, and kept."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -61,19 +61,23 @@ def count_steps(setup: TrainingSetup, task: ClientTask) -> int:
 
 def blocks(setup: TrainingSetup, tasks: Sequence[ClientTask], x: Tensor, rows_per_client: int) -> Iterator[BatchBlock]:
     """All of a cohort's batches, block by block. Tasks with more steps come first, so the last ones finish first."""
-    sizes, ends = np.array([len(task.y) for task in tasks]), np.array([count_steps(setup, task) for task in tasks])
+    sizes = np.array([len(task.y) for task in tasks])
+    ends = np.array([count_steps(setup, task) for task in tasks])
     batch = setup.options.batch(int(sizes.max()))
     steps_per_epoch = -(-sizes // batch)
     epochs = -(-ends // steps_per_epoch)
     # Each client's orders, epoch after epoch, as numbers of the joined rows.
-    offsets, starts = np.cumsum(sizes) - sizes, np.cumsum(sizes * epochs) - sizes * epochs
+    offsets = np.cumsum(sizes) - sizes
+    starts = np.cumsum(sizes * epochs) - sizes * epochs
     orders = np.concatenate([order for task, count in zip(tasks, epochs, strict=True) for order in task.orders(count)])
     orders += np.repeat(offsets, sizes * epochs)
     y = setup.targets(np.concatenate([task.y for task in tasks]))
     streams = [task.random("augmentation") for task in tasks if setup.options.augment]
 
     done = 0
-    while clients := int((ends > done).sum()):
+    last_end = int(ends.max())
+    while done < last_end:
+        clients = int((ends > done).sum())
         steps = np.arange(done, min(done + max(rows_per_client // batch, 1), ends[clients - 1]))
         epoch, step = np.divmod(steps, steps_per_epoch[:clients, None])
         lengths = np.minimum(sizes[:clients, None] - step * batch, batch)
@@ -81,7 +85,9 @@ def blocks(setup: TrainingSetup, tasks: Sequence[ClientTask], x: Tensor, rows_pe
         places = first[..., None] + np.minimum(np.arange(batch), lengths[..., None] - 1)
         rows = torch.as_tensor(orders[places], device=setup.device)
         inputs = setup.decoded(_take(x, rows))
-        yield BatchBlock(_augmented(setup, inputs, lengths, streams) if streams else inputs, _take(y, rows), lengths)
+        if streams:
+            inputs = _augmented(setup, inputs, lengths, streams)
+        yield BatchBlock(inputs, _take(y, rows), lengths)
         done += len(steps)
 
 

@@ -33,7 +33,9 @@ def check_new_model(setup: TrainingSetup, train: Split, trains_rows_alone: bool 
 def check_model(setup: TrainingSetup, train: Split) -> None:
     """Raise InputError unless the model fits the data, and all that training changes in it can travel."""
     images = ImageLayout(setup.spec.input_shape).shape
-    if any(each.type != "python" for each in setup.options.augment) and (len(images) != 3 or setup.spec.vocabulary):
+    has_images = len(images) == 3 and not setup.spec.vocabulary
+    needs_images = any(each.type != "python" for each in setup.options.augment)
+    if needs_images and not has_images:
         raise InputError(f"train.augment takes images, but this data's inputs have shape {setup.spec.input_shape}.")
     if setup.options.augment and setup.pads:
         raise InputError("train.augment takes a batch that is one tensor, and this text comes with a mask. Remove it.")
@@ -129,7 +131,8 @@ def _check_modes(setup: TrainingSetup) -> None:
         if module.training and not part.training and _has_modes(part) and part not in as_loaded
     }
     setup.train_mode()
-    if undone := [name for name, part in left_in_eval.items() if part.training]:
+    undone = [name for name, part in left_in_eval.items() if part.training]
+    if undone:
         raise InputError(
             f"The factory left {first_few(undone)} in evaluation mode, and training calls the model's train(), which "
             "undoes that. To keep a layer so, override train() or, if it has statistics, name it in model.frozen. "
@@ -175,12 +178,14 @@ def _check_own_state(setup: TrainingSetup, x: Array, y: Tensor) -> None:
             setup.loss(setup.forward(x), y)
         if not fixed.first_change():
             return
-        if name := fixed.first_late_generator():
+        name = fixed.first_late_generator()
+        if name:
             raise InputError(
                 f"The model or the loss makes a random generator as it runs, {name}, so each task would draw the same "
                 "numbers. Make it in __init__, and each task seeds it anew."
             )
-        if name := fixed.first_lasting_change():
+        name = fixed.first_lasting_change()
+        if name:
             raise InputError(
                 f"The model or the loss advances an iterator that cannot start again for each task, {name}. "
                 "Keep a count in an attribute or a buffer instead."

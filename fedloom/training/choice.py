@@ -49,9 +49,10 @@ def _why_plain(setup: TrainingSetup) -> str | None:
 
 def _has_hooks(module: nn.Module) -> bool:
     """Whether the module has hooks or a patched `forward`, which a faster trainer would skip or confuse."""
-    return any(
-        "forward" in vars(part) or any(getattr(part, kind) for kind in _HOOKS) for part in module.modules()
-    ) or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters())
+    is_patched = any("forward" in vars(part) for part in module.modules())
+    on_layers = any(getattr(part, kind) for part in module.modules() for kind in _HOOKS)
+    on_parameters = any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters())
+    return is_patched or on_layers or on_parameters
 
 
 def dense_layers(setup: TrainingSetup) -> list[tuple[str, str | None]]:
@@ -62,12 +63,14 @@ def dense_layers(setup: TrainingSetup) -> list[tuple[str, str | None]]:
         layers = graph_of(setup).dense_layers()
     except Unsupported:
         return []
-    return layers if sum(1 + bool(bias) for _, bias in layers) == len(setup.layout.weights) else []
+    covered = sum(1 if bias is None else 2 for _, bias in layers)
+    return layers if covered == len(setup.layout.weights) else []
 
 
 def _activations_under_vmap(setup: TrainingSetup) -> int:
     """How many activations a row has. Raises NotVectorizable where vmap fails or gains nothing."""
-    on_cpu, batch = setup.trains_on_cpu, setup.options.batch_size
+    on_cpu = setup.trains_on_cpu
+    batch = setup.options.batch_size
     if on_cpu and setup.layout.size > _MOST_WEIGHTS:
         raise NotVectorizable("the model is too large to gain from vmap")
     if batch == "full":

@@ -18,15 +18,28 @@ class Client:
     """
 
     def train(self, task: "LocalTask") -> "Model":
-        """Train, and return the model to upload: weights by name, or a module from `task.model`."""
+        """Train, and return the model to upload: weights by name, or a module from `task.model`.
+
+        Args:
+            task: The client's rows, its state, and the weights that it was sent.
+        """
         return task.fit(task.weights)
 
     def personal_weights(self, task: "LocalTask") -> "Model":
-        """The model that is scored on this client's own rows. Changes to `task.state` are not kept."""
+        """The model that is scored on this client's own rows. Changes to `task.state` are not kept.
+
+        Args:
+            task: The client's rows, its state, and the latest global weights.
+        """
         return task.weights
 
     def local_names(self, model: "nn.Module", head: frozenset[str]) -> Iterable[str]:
-        """Patterns, as in `model.local`, of the tensors that stay with each client. `head` names the head's tensors."""
+        """The tensors that stay with each client, as patterns like those of `model.local`.
+
+        Args:
+            model: The run's module, before any training.
+            head: The names of the head's tensors.
+        """
         return ()
 
 

@@ -18,6 +18,7 @@ _PREFIX = "own/"
 
 
 def encode_state(state: Mapping[str, Any]) -> dict[str, Array]:
+    """The arrays that hold a `task.state`. Raises InputError for a value that cannot be checkpointed."""
     arrays = {}
     for key, value in state.items():
         if not isinstance(key, str) or "/" in key:

@@ -74,7 +74,7 @@ class _Call(NamedTuple):
 
 
 class _HeadCalls(TorchFunctionMode):
-    """Notes where a forward pass brings numbers to the head's tensors.
+    """A mode that notes where a forward pass brings numbers to the head's tensors.
 
     Hooks would not do: a tied table is also called with ids, and a model may use a weight without its layer.
     """

@@ -73,7 +73,8 @@ def _before(uses: Iterable[Use], stop_at_dense: bool = False) -> set[Use]:
         use = waiting.pop()
         if use not in found:
             found.add(use)
-            waiting += () if stop_at_dense and use.is_dense else use.after
+            if not (stop_at_dense and use.is_dense):
+                waiting += use.after
     return found
 
 
@@ -88,7 +89,10 @@ def _name(function: Callable[..., Any]) -> str:
 
 
 class _Flow(TorchFunctionMode):
-    """Notes for each tensor the parameters that it is made of or, once the batch has a part in it, its uses."""
+    """A mode that follows a forward pass.
+
+    For a tensor that depends on the batch it notes the nearest uses. For any other, the parameters that it is made of.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A run's model before its first round, checked against the data."""
+"""Building a run's model as it is before the first round, and loading weights into it from a file."""
 
 import contextlib
 import itertools
@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 
 
 def initial_module(model: Model, spec: Spec, seed: int) -> nn.Module:
+    """The run's module, with its initial weights and with the frozen parameters marked."""
     with isolated(CPU):
         seed_globals(stream(seed, "initial weights"), CPU)
         try:
@@ -39,10 +40,10 @@ def initial_module(model: Model, spec: Spec, seed: int) -> nn.Module:
             nn.init.zeros_(parameter)
     elif model.init_file:
         load_weights(module, model.init_file)
-    for name in (
-        tensors_matching(model.frozen_patterns, module, "model.frozen") & dict(module.named_parameters()).keys()
-    ):
-        module.get_parameter(name).requires_grad_(False)
+    frozen = tensors_matching(model.frozen_patterns, module, "model.frozen")
+    for name, parameter in module.named_parameters():
+        if name in frozen:
+            parameter.requires_grad_(False)
     return module
 
 
@@ -63,7 +64,8 @@ def local_weights_file(location: str) -> Iterator[Path]:
             path = Path(location)
             if "://" in location:
                 files, remote = fsspec.url_to_fs(location)
-                files.get_file(remote, str(path := Path(folder, "weights")))
+                path = Path(folder, "weights")
+                files.get_file(remote, str(path))
             safetensors.safe_open(path, "pt")
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(

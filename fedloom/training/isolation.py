@@ -69,10 +69,8 @@ def repeatable_on_cuda() -> Iterator[None]:
         for owner, name, value in (*settings, (cudnn, "deterministic", True), (cudnn, "benchmark", False)):
             restore.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
-        was_on, only_warned = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        was_on = torch.are_deterministic_algorithms_enabled()
+        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
         restore.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
         torch.use_deterministic_algorithms(True, warn_only=True)
         restore.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused attention does not repeat its bits.
@@ -84,7 +82,7 @@ def is_available(device: str) -> bool:
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """float64, which Apple's GPUs lack."""
+    """The widest float that the device has: float64, but for Apple's GPUs."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -115,9 +113,9 @@ def set_generator_state(state: Tensor, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def watching_draws() -> Iterator[list[str]]:
-    """Gives a list that, once the block ends, names what it drew from outside torch: a generator, the clock or a file.
+    """Yield a list that names what the block drew from outside torch: a generator, the clock or a file.
 
-    Python's are watched by this thread's calls and not by their state, since other threads draw from them too.
+    Python's generators are watched by this thread's calls, and not by their state, since other threads use them too.
     Draws during an import do not count: they would make the answer depend on what the process has done before.
     """
     drawn: list[str] = []
@@ -130,7 +128,8 @@ def watching_draws() -> Iterator[list[str]]:
     def numpys_state() -> bytes:
         return pickle.dumps(np.random.get_state())  # noqa: NPY002
 
-    profiler, before = sys.getprofile(), numpys_state()
+    profiler = sys.getprofile()
+    before = numpys_state()
     sys.setprofile(watch)
     try:
         yield drawn

@@ -90,10 +90,10 @@ class WeightLayout:
     @cached_property
     def shared(self) -> Self:
         """The layout of what travels, which is all that the server knows of the model."""
-        weights, buffers = (
-            tuple(s for s in slots if s.name not in self.local) for slots in (self.weights, self.buffers)
-        )
-        is_counter = self.is_counter[: buffers[-1].span.stop if buffers else 0]
+        weights = tuple(slot for slot in self.weights if slot.name not in self.local)
+        buffers = tuple(slot for slot in self.buffers if slot.name not in self.local)
+        end = buffers[-1].span.stop if buffers else 0
+        is_counter = self.is_counter[:end]
         return replace(self, weights=weights, buffers=buffers, is_counter=is_counter, local=frozenset())
 
     def parameters(self, module: nn.Module) -> list[nn.Parameter]:
@@ -109,6 +109,7 @@ class WeightLayout:
         return {slot.name: rows[:, slot.span].view(len(rows), *slot.shape) for slot in self.weights}
 
     def read(self, module: nn.Module) -> tuple[Array, Array]:
+        """A copy of the module's weights and of its buffers, as two flat vectors."""
         buffers = (module.get_buffer(slot.name) for slot in self.buffers)
         if is_large(4 * self.size):
             hand_back_freed_memory()  # That of the gradients, which would otherwise stay beside the copy.
@@ -123,6 +124,7 @@ class WeightLayout:
 
     @torch.no_grad()
     def write(self, module: nn.Module, weights: Array, buffers: Array) -> None:
+        """Put these flat vectors in the module, and undo any other change that its code has made."""
         for slot, parameter in zip(self.weights, self.parameters(module), strict=True):
             value = weights[slot.span].reshape(slot.shape)
             if parameter.is_cpu:
@@ -132,14 +134,18 @@ class WeightLayout:
         for slot in self.buffers:
             buffer = module.get_buffer(slot.name)
             tensor = torch.tensor(buffers[slot.span]).view(slot.shape)
-            if (first := self.buffers_beyond_float64.get(slot.name)) is not None:
+            first = self.buffers_beyond_float64.get(slot.name)
+            if first is not None:
                 tensor = torch.where(tensor == first.real.double(), first, tensor.to(first.dtype))
             buffer.copy_(tensor)
         self.fixed.restore()
 
     def free_weights(self, module: nn.Module) -> None:
         """Free the memory of a large model's weights and gradients on a CPU. They are zero until the next `write`."""
-        if not is_large(4 * self.size) or not (parameters := self.parameters(module))[0].is_cpu:
+        if not is_large(4 * self.size):
+            return
+        parameters = self.parameters(module)
+        if not parameters[0].is_cpu:
             return
         sizes = [each.untyped_storage().nbytes() for each in parameters]
         for parameter, memory in zip(parameters, _untouched_zeros(sizes), strict=True):
@@ -170,13 +176,14 @@ def _untouched_zeros(sizes: Sequence[int]) -> list[Array]:
 
 
 def join(tensors: Iterable[Tensor], dtype: torch.dtype = torch.float32) -> Array:
+    """The tensors' values as one flat array."""
     moved = (each if dtype == torch.float32 else each.cpu() for each in tensors)  # Not every GPU has float64.
     flat = [each.detach().real.reshape(-1).to(dtype) for each in moved]
     return (torch.cat(flat) if flat else torch.empty(0, dtype=dtype)).cpu().numpy()
 
 
 def survives_float64(tensor: Tensor) -> bool:
-    """Whether float64 holds all its values. It holds no complex number, and few integers beyond 2⁵³."""
+    """Whether float64 holds all the tensor's values. It holds no complex number, and few integers beyond 2⁵³."""
     return tensor.is_floating_point() or torch.equal(tensor.cpu().real.double().to(tensor.dtype), tensor.cpu())
 
 
@@ -208,7 +215,8 @@ def weights_sha256(weights: Mapping[str, Tensor]) -> str:
 
 
 def _slots(tensors: dict[str, Tensor]) -> tuple[Slot, ...]:
-    slots, start = [], 0
+    slots = []
+    start = 0
     for name, tensor in tensors.items():
         slots.append(Slot(name, tuple(tensor.shape), slice(start, start + tensor.numel())))
         start += tensor.numel()

@@ -20,7 +20,7 @@ _MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class LocalOptimizer:
-    """It steps by the functions behind torch's optimizer classes, which cost far less to load and to call."""
+    """One task's optimizer. It calls the functions behind torch's classes, which cost far less to load and to call."""
 
     def __init__(self, setup: TrainingSetup, task: ClientTask, parameters: list[nn.Parameter]) -> None:
         """`parameters` are a module's, in the order of the layout."""
@@ -54,7 +54,8 @@ class LocalOptimizer:
     @torch.no_grad()
     def step(self) -> None:
         self._add_terms()
-        if used := [each for each in self._parameters if each.grad is not None]:
+        used = [each for each in self._parameters if each.grad is not None]
+        if used:
             self._apply(list(used), [_gradient(each) for each in used], [self._state[each] for each in used])
         self.steps += 1
 
@@ -74,7 +75,10 @@ class LocalOptimizer:
         return self._torch
 
     def kept_state(self) -> dict[str, Array]:
-        """Under `keep_state`, the state as flat vectors; `step` has a count a parameter. An unused one has zeros."""
+        """The state that the client keeps under `keep_state`, as flat vectors.
+
+        `step` has one count for each parameter. A parameter that never had a gradient has zeros.
+        """
         if not self._options.keep_state:
             return {}
         by_parameter = self._torch.state if self._torch else self._state
@@ -133,7 +137,9 @@ class LocalOptimizer:
         for parameter, state in zip(parameters, states, strict=True):
             if not state:
                 state |= {"step": torch.tensor(0.0), **{name: torch.zeros_like(parameter) for name in _MOMENTS}}
-        means, squares, counts = ([state[name] for state in states] for name in (*_MOMENTS, "step"))
+        means = [state["exp_avg"] for state in states]
+        squares = [state["exp_avg_sq"] for state in states]
+        counts = [state["step"] for state in states]
         common |= {"beta1": options.beta1, "beta2": options.beta2, "eps": options.epsilon, "amsgrad": False}
         decay = options.weight_decay if isinstance(options, AdamW) else 0
         adamw(parameters, gradients, means, squares, [], counts, weight_decay=decay, **common)

@@ -30,7 +30,8 @@ class StackedOptimizer(ABC):
     state: dict[str, Tensor]
 
     def __init__(self, setup: TrainingSetup, tasks: Sequence[ClientTask]) -> None:
-        self.device, self.mu = setup.device, tasks[0].proximal_mu
+        self.device = setup.device
+        self.mu = tasks[0].proximal_mu
         self.zeros = np.broadcast_to(np.float32(0), setup.layout.size)
         self.weights = self.stack([task.weights for task in tasks])
         self.rate = torch.tensor([[task.learning_rate] for task in tasks], device=self.device).float()
@@ -61,17 +62,22 @@ class StackedSgd(StackedOptimizer):
     """SGD, in which weight decay, FedProx and the correction together add `l2` × w + `offset` to the gradient."""
 
     spans: Sequence[slice] = (slice(None),)
-    """Without momentum, where `begin_step` adds those two. A trainer may leave out a layer that it updates."""
+    """The parts of the weights to which `begin_step` adds those two terms. A trainer may see to a layer itself."""
 
     def __init__(self, setup: TrainingSetup, tasks: Sequence[ClientTask], options: Sgd) -> None:
         super().__init__(setup, tasks)
-        self.momentum, self.nesterov = options.momentum, options.nesterov
+        self.momentum = options.momentum
+        self.nesterov = options.nesterov
         if self.momentum:
             self.accumulator = self.stack([task.optimizer_state.get("momentum_buffer") for task in tasks])
-            self.scale, self.state = torch.ones_like(self.rate), {"momentum_buffer": self.accumulator}
+            self.scale = torch.ones_like(self.rate)
+            self.state = {"momentum_buffer": self.accumulator}
         else:
-            self.accumulator, self.scale, self.state = self.weights, -self.rate, {}
-        self.l2, self.offset = options.weight_decay + self.mu, self.correction
+            self.accumulator = self.weights
+            self.scale = -self.rate
+            self.state = {}
+        self.l2 = options.weight_decay + self.mu
+        self.offset = self.correction
         if self.mu:
             self.offset = self.stack([None] * len(tasks)) if self.correction is None else self.correction
             self.offset.add_(self.weights, alpha=-self.mu)
@@ -82,14 +88,17 @@ class StackedSgd(StackedOptimizer):
         if self.momentum:
             self.accumulator[:clients].mul_(self.momentum)
             self.carried = self.accumulator[:clients].clone() if self.nesterov else None
-        for span in self.spans if self.has_penalty else ():
-            self._add_penalty(clients, span)
+        if self.has_penalty:
+            for span in self.spans:
+                self._add_penalty(clients, span)
 
     def _add_penalty(self, clients: int, span: slice) -> None:
-        accumulator, scale = self.accumulator[:clients, span], self.scale[:clients]
+        accumulator = self.accumulator[:clients, span]
+        scale = self.scale[:clients]
         if self.l2 and self.offset is not None and not self.momentum:
             # Together they move w a share of the way to −offset / l2, which takes one pass instead of two.
-            if (key := (span.start, span.stop)) not in self._fixed_points:
+            key = (span.start, span.stop)
+            if key not in self._fixed_points:
                 self._fixed_points[key] = self.offset[:, span] / -self.l2
             accumulator.lerp_(self._fixed_points[key][:clients], self.rate[:clients] * self.l2)
             return
@@ -114,7 +123,8 @@ class StackedAdam(StackedOptimizer):
     def __init__(self, setup: TrainingSetup, tasks: Sequence[ClientTask], options: Adam) -> None:
         super().__init__(setup, tasks)
         self.options = options
-        self.accumulator, self.scale = self.stack([None] * len(tasks)), torch.ones_like(self.rate)
+        self.accumulator = self.stack([None] * len(tasks))
+        self.scale = torch.ones_like(self.rate)
         self.sent = self.weights.clone() if self.mu else None
         no_steps = np.zeros(len(setup.layout.weights))
         self.state = {
@@ -133,7 +143,8 @@ class StackedAdam(StackedOptimizer):
             gradient.add_(self.correction[:clients])
 
     def finish_step(self, clients: int) -> None:
-        options, gradient = self.options, self.accumulator[:clients]
+        options = self.options
+        gradient = self.accumulator[:clients]
         mean, square, steps = (rows[:clients] for rows in self.state.values())
         step = steps.add_(1)[:, :1].to(widest_float(self.device))
         if isinstance(options, AdamW):
@@ -148,18 +159,22 @@ class StackedAdam(StackedOptimizer):
 
 
 class Clipped(StackedOptimizer):
-    """Another optimizer, behind `torch.nn.utils.clip_grad_norm_` for each client."""
+    """An optimizer that clips each client's gradient as `clip_grad_norm_` does, and hands it to another."""
 
     def __init__(self, inner: StackedOptimizer, largest_norm: float) -> None:
-        self.inner, self.largest_norm = inner, largest_norm
-        self.weights, self.state = inner.weights, inner.state
-        self.accumulator, self.scale = inner.stack([None] * len(inner.weights)), torch.ones_like(inner.scale)
+        self.inner = inner
+        self.largest_norm = largest_norm
+        self.weights = inner.weights
+        self.state = inner.state
+        self.accumulator = inner.stack([None] * len(inner.weights))
+        self.scale = torch.ones_like(inner.scale)
 
     def begin_step(self, clients: int) -> None:
         self.accumulator[:clients].zero_()
 
     def finish_step(self, clients: int) -> None:
-        gradient, inner = self.accumulator[:clients], self.inner
+        gradient = self.accumulator[:clients]
+        inner = self.inner
         factor = (self.largest_norm / (gradient.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1)
         inner.begin_step(clients)
         inner.accumulator[:clients].addcmul_(gradient, factor.mul_(inner.scale[:clients]))
@@ -167,6 +182,7 @@ class Clipped(StackedOptimizer):
 
 
 def stacked_optimizer(setup: TrainingSetup, tasks: Sequence[ClientTask]) -> StackedOptimizer:
-    options, largest_norm = setup.options.optimizer, setup.options.clip_gradient_norm
+    options = setup.options.optimizer
+    largest_norm = setup.options.clip_gradient_norm
     optimizer = StackedSgd(setup, tasks, options) if isinstance(options, Sgd) else StackedAdam(setup, tasks, options)
     return Clipped(optimizer, largest_norm) if largest_norm else optimizer

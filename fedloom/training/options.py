@@ -158,11 +158,11 @@ class TrainOptions(Options):
         return -(-examples // self.batch(examples))
 
     def count_steps(self, examples: int) -> int:
-        """The steps of a task of a client with so many examples."""
+        """The number of steps in a task of a client that has this many examples."""
         return self.steps or self.epochs * self.steps_per_epoch(examples)
 
     def count_rows(self, examples: int, steps: int | None = None) -> int:
-        """The rows that so many steps take, by default a whole task's. Each epoch's last batch may be short."""
+        """The number of rows in these steps, by default a whole task's. Each epoch's last batch may be short."""
         if not (steps or self.steps):
             return self.epochs * examples
         epochs, rest = divmod(steps or self.count_steps(examples), self.steps_per_epoch(examples))

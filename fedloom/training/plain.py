@@ -43,14 +43,16 @@ class PlainTrainer:
         setup.train_mode()
         setup.seed(task.random("torch"))
         optimizer = LocalOptimizer(setup, task, self.parameters)
-        batches, losses = self.batches(task), []
+        batches = self.batches(task)
+        losses = []
         for inputs, targets in load_batches(setup, task, batches):
             optimizer.zero_grad()
             losses.append(self.backward(task, inputs, targets))
             optimizer.step()
         optimizer.zero_grad()  # The gradients are as large as the weights, which are copied next.
         rows = np.array([len(each) for each in batches], np.float32)
-        loss = float((torch.stack(losses).float().cpu().numpy().ravel() * rows).sum(dtype=float) / max(rows.sum(), 1))
+        batch_losses = torch.stack(losses).float().cpu().numpy().ravel()
+        loss = float((batch_losses * rows).sum(dtype=float) / max(rows.sum(), 1))
         return Trained(*setup.layout.read(setup.module), loss, optimizer.kept_state())
 
     def batches(self, task: ClientTask) -> list[Array]:
@@ -66,20 +68,28 @@ class PlainTrainer:
 
 def shuffled_batches(setup: TrainingSetup, task: ClientTask) -> list[Array]:
     """The row numbers of each of a task's steps. Every pass over the rows has an order of its own."""
-    options, examples = setup.options, len(task.y)
-    size, steps = options.batch(examples), count_steps(setup, task)
-    orders = task.orders(-(-steps // options.steps_per_epoch(examples)))
+    options = setup.options
+    examples = len(task.y)
+    size = options.batch(examples)
+    steps = count_steps(setup, task)
+    epochs = -(-steps // options.steps_per_epoch(examples))
+    orders = task.orders(epochs)
     return [order[start : start + size] for order in orders for start in range(0, examples, size)][:steps]
 
 
 def load_batches(setup: TrainingSetup, task: ClientTask, batches: Sequence[Array]) -> Iterator[tuple[Inputs, Tensor]]:
     """The inputs, augmented, and the targets of each batch. Small batches are decoded several at a time."""
     random = task.random("augmentation") if setup.options.augment else None
-    at_once = _BYTES_AT_ONCE // max(task.x[batches[0]].nbytes, 1) if task.x.dtype.kind in "biuf" else 0
-    for start in range(0, len(batches), max(at_once, 1)):
-        some = batches[start : start + max(at_once, 1)]
-        rows, sizes = np.concatenate(some), [len(each) for each in some]
-        x, y = setup.inputs(task.x[rows]), setup.targets(task.y[rows])
+    at_once = 1
+    if task.x.dtype.kind in "biuf":
+        batch_bytes = max(task.x[batches[0]].nbytes, 1)
+        at_once = max(_BYTES_AT_ONCE // batch_bytes, 1)
+    for start in range(0, len(batches), at_once):
+        some = batches[start : start + at_once]
+        rows = np.concatenate(some)
+        sizes = [len(each) for each in some]
+        x = setup.inputs(task.x[rows])
+        y = setup.targets(task.y[rows])
         # These parts are independent tensors to autograd, so a model may change one in place.
         parts = (each.unsafe_split_with_sizes(sizes) if isinstance(each, Tensor) else [each] for each in (x, y))
         for inputs, targets in zip(*parts, strict=True):

@@ -27,7 +27,7 @@ from fedloom.training.vectorized import NotVectorizable, dry_run, gradients
 _GRADIENT_VALUES_AT_ONCE = 2**22
 
 ClippedSum = tuple[Tensor, Tensor]
-"""Over some examples, the sum of their losses and that of their clipped gradients, as one vector."""
+"""The sum of some examples' losses, and the sum of their clipped gradients as one vector."""
 
 
 class _Dense(NamedTuple):
@@ -52,10 +52,15 @@ class PrivateTrainer(PlainTrainer):
         `one_by_one` is for models and rows that vmap is not to be tried on.
         """
         super().__init__(setup)
-        self.radius, named = radius, setup.module.get_parameter
+        self.radius = radius
+        named = setup.module.get_parameter
         self.layers = [_Dense(named(weight), named(bias) if bias else None) for weight, bias in layers]
-        in_general = self._in_turn if layers or one_by_one or not _vectorizes(setup) else self._under_vmap
-        self.clipped_sums = self._of_layers if layers else in_general
+        if layers:
+            self.clipped_sums = self._of_layers
+        elif one_by_one or not _vectorizes(setup):
+            self.clipped_sums = self._in_turn
+        else:
+            self.clipped_sums = self._under_vmap
 
     def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
         trained = []
@@ -65,12 +70,15 @@ class PrivateTrainer(PlainTrainer):
         return trained
 
     def batches(self, task: ClientTask) -> list[Array]:
-        options, examples, random = self.setup.options, len(task.y), task.random("poisson batches")
+        options = self.setup.options
+        examples = len(task.y)
+        random = task.random("poisson batches")
         sizes = random.binomial(examples, options.batch(examples) / examples, count_steps(self.setup, task))
         return [random.choice(examples, size, replace=False) for size in sizes]
 
     def backward(self, task: ClientTask, inputs: Inputs, targets: Tensor) -> Tensor:
-        setup, layout = self.setup, self.setup.layout
+        setup = self.setup
+        layout = setup.layout
         gradient = torch.from_numpy(self._noise.standard_normal(layout.size, np.float32)).to(setup.device)
         gradient *= task.thresholds["noise_multiplier"] * self.radius
         loss = gradient.new_zeros(())
@@ -81,8 +89,9 @@ class PrivateTrainer(PlainTrainer):
                 gradient += clipped
                 if not self.layers:
                     layout.fixed.restore()  # So that no attribute carries one example to the next.
-            if before and (name := layout.first_changed(before, layout.read(setup.module))):
-                raise InputError(changed_without_noise(name))
+            changed = layout.first_changed(before, layout.read(setup.module)) if before else None
+            if changed:
+                raise InputError(changed_without_noise(changed))
         # By the expected batch, since the real one's size is no public fact.
         gradient /= setup.options.batch(len(task.y))
         for parameter, slot in zip(self.parameters, layout.weights, strict=True):
@@ -107,7 +116,7 @@ class PrivateTrainer(PlainTrainer):
             yield losses.sum(), self._clip_and_add(torch.cat([part.reshape(len(rows), -1) for part in parts], dim=1))
 
     def _of_layers(self, x: Any, y: Tensor) -> Iterator[ClippedSum]:
-        """For dense layers, where an example's gradient is an outer product whose norm is known without building it."""
+        """The clipped sum for dense layers, where an example's gradient is an outer product of known norm."""
         inputs = [x.flatten(1)]
         outputs = [functional.linear(inputs[0], *self.layers[0])]
         for layer in self.layers[1:]:
@@ -134,6 +143,7 @@ class PrivateTrainer(PlainTrainer):
 
 
 def changed_without_noise(name: str) -> str:
+    """The message that refuses a model whose forward pass changes this tensor."""
     return (
         f"privacy: example lets only the noised gradient change the model, but its forward pass changes {name}. "
         "Take that change out of the model."

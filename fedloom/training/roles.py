@@ -32,7 +32,7 @@ class TensorRoles:
 
     @classmethod
     def of(cls, module: nn.Module, options: Model, client: Client | None, head: Collection[str] | None = None) -> Self:
-        """`head` is from `find_head`, or from a checkpoint. Those of formats 1 and 2 have None."""
+        """The roles of a module's tensors. `head` is from `find_head` or a checkpoint; formats 1 and 2 have None."""
         names = _last_declared(module, options) if head is None else frozenset(head)
         frozen = tensors_matching(options.frozen_patterns, module, "model.frozen")
         frozen_buffers = frozen & dict(module.named_buffers()).keys()

@@ -18,6 +18,7 @@ from fedloom.training.setup import TrainingSetup
 from fedloom.training.targets import Paired
 
 _NUMBERS_PER_BATCH = 2**17
+_ROWS_PER_BATCH = 1024
 _PADDED_ROWS_PER_BATCH = 64
 # Beyond this, as with a language model, the user's loss is the mean over batches.
 _MOST_OUTPUTS_FOR_A_LOSS = 2**26
@@ -34,7 +35,7 @@ class Scores:
     weights: Array
     """How much each row counts: 1, or the number of its tokens that are not ignored."""
     threshold: float
-    """Above this an output says yes: 0 for a logit, ½ for a probability."""
+    """The value above which an output says yes: 0 for a logit, ½ for a probability."""
     outputs: Tensor | None
     """The output that is scored, if a metric needs it."""
     all_outputs: Any
@@ -92,8 +93,10 @@ def score(setup: TrainingSetup, x: Array, y: Array, keep_outputs: bool, in_own_u
     """Score `setup.module` on these rows, in the targets' own units or in those of training."""
     spec = setup.spec
     setup.module.eval()
-    widest = max(math.prod(spec.input_shape), padded_size(y) // max(len(y), 1) * spec.outputs)
-    batch = min(max(_NUMBERS_PER_BATCH // widest, 4), _PADDED_ROWS_PER_BATCH if setup.pads else 1024)
+    targets_per_row = padded_size(y) // max(len(y), 1)
+    widest = max(math.prod(spec.input_shape), targets_per_row * spec.outputs)
+    most_rows = _PADDED_ROWS_PER_BATCH if setup.pads else _ROWS_PER_BATCH
+    batch = min(max(_NUMBERS_PER_BATCH // widest, 4), most_rows)
     parts: list[Scores] = []
     for start in range(0, len(y), batch):
         targets = setup.targets(y[start : start + batch], in_own_units)

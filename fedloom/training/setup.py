@@ -33,7 +33,7 @@ class TrainingSetup:
     """The model, the loss and the training options, on one device."""
 
     module: nn.Module
-    """Scratch space: anyone may overwrite its trainable weights and its buffers."""
+    """The module is scratch space: anyone may overwrite its trainable weights and its buffers."""
     layout: WeightLayout
     own_loss: Loss | None
     """The user's loss, in place of the objective's."""
@@ -96,12 +96,13 @@ class TrainingSetup:
 
     @cached_property
     def frozen_layers(self) -> list[nn.Module]:
-        frozen = self.layout.frozen_buffers
-        return [
-            part
-            for name, part in self.module.named_modules()
-            if (own := dict(part.named_buffers(name, recurse=False))) and own.keys() <= frozen
-        ]
+        """The layers that have buffers, all of which are frozen."""
+        layers = []
+        for name, part in self.module.named_modules():
+            buffers = dict(part.named_buffers(name, recurse=False))
+            if buffers and buffers.keys() <= self.layout.frozen_buffers:
+                layers.append(part)
+        return layers
 
     def forward(self, x: Array) -> Any:
         """The module's outputs for some stored rows."""
@@ -145,8 +146,13 @@ class TrainingSetup:
         """A tensor of stored inputs in the dtype and scale that the model takes. It may overwrite them."""
         if self.spec.vocabulary is not None:
             return rows.long()
-        x = rows.float() if self.divisor == 1 else rows.float().div_(self.divisor)
-        return x.sub_(self._mean_and_std[0]).div_(self._mean_and_std[1]) if self.normalization else x
+        x = rows.float()
+        if self.divisor != 1:
+            x.div_(self.divisor)
+        if self.normalization:
+            mean, std = self._mean_and_std
+            x.sub_(mean).div_(std)
+        return x
 
     def targets(self, y: Array, in_own_units: bool = False) -> Tensor:
         """Stored targets in the form in which the user gave them, and by default in the units of training."""
@@ -155,7 +161,9 @@ class TrainingSetup:
 
     def plain_targets(self, y: Array) -> Tensor:
         """Stored targets as the objective takes them, on the device."""
-        return self.objective.targets(torch.tensor(padded(y, IGNORED)[0] if is_ragged(y) else y, device=self.device))
+        if is_ragged(y):
+            y, _ = padded(y, IGNORED)
+        return self.objective.targets(torch.tensor(y, device=self.device))
 
 
 def call_model(module: nn.Module, inputs: Inputs) -> Any:

@@ -23,6 +23,20 @@ _WORTHWHILE_COHORT = 5
 
 
 @dataclass(frozen=True)
+class _Limits:
+    """The most that one cohort should have, over all of its clients."""
+
+    weights: int
+    activations: int
+    clients: int
+
+
+# On a CPU a cohort's weights and activations should stay in cache. A GPU wants all the work it can get.
+_ON_CPU = _Limits(weights=2**20, activations=3 * 2**20, clients=64)
+_ON_GPU = _Limits(weights=2**27, activations=2**28, clients=1024)
+
+
+@dataclass(frozen=True)
 class StackedState:
     """All that changes while a cohort trains. Each part has an entry for each client."""
 
@@ -40,17 +54,20 @@ class StackedTrainer(ABC):
     """Whether the model draws random numbers."""
 
     def __init__(self, setup: TrainingSetup, activations: int, frozen: int = 0) -> None:
-        """The model computes so many `activations` for a row, and has so many `frozen` weights."""
+        """`activations` counts the numbers that the model computes for a row, and `frozen` its frozen weights."""
         self.setup = setup
         self.rows = DeviceRows(setup.device)
         self.plain = PlainTrainer(setup)
         self.numbers_per_row = max(activations, math.prod(setup.spec.input_shape))
-        # On a CPU a cohort's weights and activations should stay in cache. A GPU wants all the work it can get.
-        weights, numbers, most = (2**20, 3 * 2**20, 64) if setup.trains_on_cpu else (2**27, 2**28, 1024)
+        limits = _ON_CPU if setup.trains_on_cpu else _ON_GPU
         batch = 1 if setup.options.batch_size == "full" else setup.options.batch_size
-        by_weights = weights // (setup.layout.size + frozen)
-        fitting = min(by_weights and max(by_weights, _WORTHWHILE_COHORT), numbers // (activations * batch))
-        self.cohort_size, self.most_numbers = min(max(fitting, 1), most), max(numbers, 2**24)
+        by_weights = limits.weights // (setup.layout.size + frozen)
+        if by_weights > 0:
+            by_weights = max(by_weights, _WORTHWHILE_COHORT)
+        by_activations = limits.activations // (activations * batch)
+        fitting = min(by_weights, by_activations)
+        self.cohort_size = min(max(fitting, 1), limits.clients)
+        self.most_numbers = max(limits.activations, 2**24)
 
     @abstractmethod
     def take_steps(self, block: BatchBlock, state: StackedState) -> Tensor:
@@ -69,13 +86,15 @@ class StackedTrainer(ABC):
 
     def _groups(self, tasks: Sequence[ClientTask]) -> Iterator[list[ClientTask]]:
         """Split the cohort where μ differs, or where its batches are so large that padding or memory would matter."""
-        batch, row = self.setup.options.batch, self.numbers_per_row
+        batch = self.setup.options.batch
         group: list[ClientTask] = []
         for task in tasks:
             width = batch(len(group[0].y)) if group else 0
             padding = width - batch(len(task.y))
-            is_too_large = padding > max(width // 2, _HARMLESS_PADDING) or len(group) * width * row > self.most_numbers
-            if is_too_large or (group and task.proximal_mu != group[0].proximal_mu):
+            pads_too_much = padding > max(width // 2, _HARMLESS_PADDING)
+            is_too_large = len(group) * width * self.numbers_per_row > self.most_numbers
+            has_other_mu = bool(group) and task.proximal_mu != group[0].proximal_mu
+            if pads_too_much or is_too_large or has_other_mu:
                 yield group
                 group = []
             group.append(task)
@@ -83,7 +102,8 @@ class StackedTrainer(ABC):
             yield group
 
     def _train_together(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
-        setup, options = self.setup, self.setup.options
+        setup = self.setup
+        options = setup.options
         state = self.initial_state(tasks)
         loss_sums = torch.zeros(len(tasks), dtype=widest_float(setup.device), device=setup.device)
         x = self.rows.joined([task.x for task in tasks])
@@ -98,12 +118,15 @@ class StackedTrainer(ABC):
             yield Trained(weights, own_buffers, loss_sum / options.count_rows(len(task.y), task.steps), kept)
 
     def initial_state(self, tasks: Sequence[ClientTask]) -> StackedState:
-        setup, buffers, generators = self.setup, {}, []
+        setup = self.setup
+        buffers = {}
         for slot in setup.layout.buffers:
             values = torch.from_numpy(np.stack([task.buffers[slot.span] for task in tasks]))
             dtype = setup.module.get_buffer(slot.name).dtype
             buffers[slot.name] = values.to(dtype).to(setup.device).view(len(tasks), *slot.shape)
-        for task in tasks if self.draws else ():
-            seed_globals(task.random("torch"), setup.device)
-            generators.append(generator_state(setup.device))
+        generators = []
+        if self.draws:
+            for task in tasks:
+                seed_globals(task.random("torch"), setup.device)
+                generators.append(generator_state(setup.device))
         return StackedState(stacked_optimizer(setup, tasks), buffers, generators)

@@ -28,7 +28,7 @@ Conversion = Callable[[Tensor], Tensor]
 
 
 class TargetView:
-    """Converts between *plain* targets, which an objective takes, and those that the user gave.
+    """The conversion between *plain* targets, which an objective takes, and those that the user gave.
 
     Any axes before a row's own, such as a cohort's clients, are left as they are.
     """
@@ -142,7 +142,10 @@ class Paired:
         return next((each for each in others if _pairs_rows(self._trials(outputs, given, each))), _unchanged)
 
     def _trials(self, outputs: Any, given: Tensor, convert: Conversion) -> list[list[float]]:
-        """For each range of outputs that it takes, the function's value on other targets, then on some in 4 orders."""
+        """The function's values on made-up rows, as one list for each range of outputs that it accepts.
+
+        A list's first value is for targets that are all zero. The other four are for one set of targets in four orders.
+        """
         # A GPU does not recover from a class of −1.
         has_negative_classes = self._view.spec.target_form.coding == "signs" and not given.is_floating_point()
         device = torch.device("cpu") if has_negative_classes else given.device

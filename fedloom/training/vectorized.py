@@ -1,4 +1,4 @@
-"""Any module and loss that `torch.vmap` can run, for a whole cohort at once."""
+"""Training a whole cohort at once, for any module and loss that `torch.vmap` can run."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.core.messages import ClientTask, Trained
+from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
 from fedloom.training.batches import BatchBlock, count_steps
 from fedloom.training.isolation import isolated, watching_draws
@@ -17,18 +18,23 @@ from fedloom.training.scratch import allowing_one_row
 from fedloom.training.setup import TrainingSetup
 from fedloom.training.stacked import StackedState, StackedTrainer
 
-_CLIENTS, _ROWS = 2, 3
+_CLIENTS = 2
+_ROWS = 3
 _PLAIN_STEPS_PER_CALL = 3
-"""About what a call through vmap costs, however few clients it serves."""
+"""A call through vmap costs about as much as this many plain steps, however few clients it serves."""
 
 
 class VmapTrainer(StackedTrainer):
-    """Trains under vmap. Short batches take calls of their own: a module or a loss may mix rows, so none is padded."""
+    """The trainer that runs the module under vmap.
+
+    Short batches take calls of their own. They cannot be padded, since a module or a loss may mix rows.
+    """
 
     name = "vmap"
 
     def train(self, tasks: Sequence[ClientTask]) -> list[Trained]:
-        options, sizes = self.setup.options, [len(task.y) for task in tasks]
+        options = self.setup.options
+        sizes = [len(task.y) for task in tasks]
         short_batches = len({size for size in sizes if size % options.batch(sizes[0])})
         steps = [count_steps(self.setup, task) for task in tasks]
         calls = max(steps) + max(steps) // options.steps_per_epoch(sizes[0]) * short_batches
@@ -37,7 +43,8 @@ class VmapTrainer(StackedTrainer):
         return super().train(tasks)
 
     def take_steps(self, block: BatchBlock, state: StackedState) -> Tensor:
-        optimizer, weights = state.optimizer, state.optimizer.weights[: block.clients]
+        optimizer = state.optimizer
+        weights = optimizer.weights[: block.clients]
         self.setup.train_mode()
         gradient = torch.empty_like(weights)
         views = self.setup.layout.views(gradient).values()
@@ -46,7 +53,8 @@ class VmapTrainer(StackedTrainer):
             for length in np.unique(lengths).tolist():
                 (found,) = np.nonzero(lengths == length)
                 group = slice(None) if len(found) == block.clients else torch.as_tensor(found)
-                x, y = block.x[group, step, :length], block.y[group, step, :length]
+                x = block.x[group, step, :length]
+                y = block.y[group, step, :length]
                 losses, parts = gradients(self.setup, self.setup.layout.views(weights[group]), x, y)
                 loss_sums[group] += losses * length
                 for view, part in zip(views, parts, strict=True):
@@ -109,11 +117,13 @@ def dry_run(setup: TrainingSetup) -> int:
 
 
 def _compare(setup: TrainingSetup) -> int:
+    """Check vmap's gradients against autograd's on made-up rows, and return how many activations one row keeps."""
     module = setup.train_mode()
     weights, x, y = _made_up(setup)
     with watching_draws() as drawn:
         _, found = gradients(setup, weights, x, y)
-    if changed := setup.layout.fixed.first_change():
+    changed = setup.layout.fixed.first_change()
+    if changed:
         raise NotVectorizable(keeps_state(changed, "the model or the loss"))
     if drawn:
         raise NotVectorizable("the model or the loss draws random numbers")
@@ -135,13 +145,14 @@ def _compare(setup: TrainingSetup) -> int:
 
 
 def _made_up(setup: TrainingSetup) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    spec, random = setup.spec, stream(0, "rehearsal")
+    spec = setup.spec
+    random = stream(0, "rehearsal")
     vectors = torch.tensor(random.normal(0, 0.1, (_CLIENTS, setup.layout.size)).astype(np.float32))
     shape = (_CLIENTS, _ROWS, *spec.input_shape)
-    x = (
-        (random.random(shape) * setup.divisor).astype(np.float32)
-        if spec.vocabulary is None
-        else random.integers(spec.vocabulary, size=shape)
-    )
+    x: Array
+    if spec.vocabulary is None:
+        x = (random.random(shape) * setup.divisor).astype(np.float32)
+    else:
+        x = random.integers(spec.vocabulary, size=shape)
     y = setup.objective.random_targets(random, shape[:2])
     return setup.layout.views(vectors.to(setup.device)), setup.tensor(x), setup.targets(y)

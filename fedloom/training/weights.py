@@ -27,20 +27,34 @@ class Weights(Mapping[str, Tensor]):
     """A model's trainable parameters and buffers, by their names in its `state_dict`. Buffers are float64 here.
 
     Arithmetic is on the parameters, as one long vector; the result keeps the left operand's buffers.
+    `weights | tensors` is a copy in which some tensors are replaced.
+
+    Attributes:
+        vector: All the parameters, joined. The tensors by name are views of it.
     """
 
     def __init__(self, layout: WeightLayout, vector: Tensor, buffers: Tensor) -> None:
-        self._layout, self._buffers = layout, buffers
+        self._layout = layout
+        self._buffers = buffers
         self.vector = vector
-        """All the parameters, joined. The tensors by name are views of it."""
 
     @classmethod
     def of_parameters(cls, layout: WeightLayout, vector: Tensor) -> Self:
-        """Values for the parameters, such as a gradient, as one `vector` in this `layout`. The buffers are zero."""
+        """Weights that have values only for the parameters, as a gradient has. Their buffers are zero.
+
+        Args:
+            layout: Where each tensor lies in the vector.
+            vector: The values of all the parameters, joined.
+        """
         return cls(layout, vector, vector.new_zeros(len(layout.is_counter), dtype=widest_float(vector.device)))
 
     def with_vectors(self, weights: Tensor | Array, buffers: Tensor | Array | None = None) -> Self:
-        """These weights with flat `weights` and `buffers` in their place. Local tensors that those lack stay."""
+        """A copy of these weights with other values. Local tensors that the flat vectors lack stay as they are.
+
+        Args:
+            weights: The parameters as a flat vector: all of them, or only the shared ones.
+            buffers: The buffers likewise. By default they stay as they are.
+        """
         shared = self._layout.shared
         vector = _joined(weights, self.vector, shared.size, "weights")
         if buffers is None:
@@ -66,7 +80,8 @@ class Weights(Mapping[str, Tensor]):
         for name, tensor in tensors.items():
             if name not in self:
                 raise InputError(f"The model has no trainable parameter or buffer '{name}'. {suggestion(name, self)}")
-            if tensor.shape != (target := changed[name]).shape:
+            target = changed[name]
+            if tensor.shape != target.shape:
                 raise InputError(f"The model's {name} has shape {tuple(target.shape)}, not {tuple(tensor.shape)}.")
             target.copy_(tensor.detach())
         return changed
@@ -89,6 +104,11 @@ class Weights(Mapping[str, Tensor]):
         return self._with(-self.vector)
 
     def dot(self, other: Self) -> float:
+        """The inner product over all parameters.
+
+        Args:
+            other: Weights of the same model.
+        """
         return float(self.vector @ other.vector)
 
     def norm(self) -> float:
@@ -100,7 +120,7 @@ class Weights(Mapping[str, Tensor]):
 
 
 def _joined(given: Tensor | Array, whole: Tensor, shared: int, what: str) -> Tensor:
-    """A copy of a flat vector in the form of `whole`, followed by the local part of that if it has none."""
+    """A copy of `given` in the dtype and on the device of `whole`, which supplies any local part that it lacks."""
     start = (given if isinstance(given, Tensor) else torch.tensor(given)).to(whole)
     if start.shape not in ((shared,), whole.shape):
         raise InputError(f"The model has {shared:,} shared {what}, but the flat vector has shape {tuple(start.shape)}.")
@@ -131,5 +151,5 @@ def as_weights(layout: WeightLayout, weights: Array, buffers: Array, device: tor
 
 
 def as_flat(weights: Weights) -> FlatModel:
-    """The two vectors as arrays. On a CPU they share its memory."""
+    """The parameters and the buffers as two arrays. On a CPU they share the memory of `weights`."""
     return FlatModel(weights.vector.detach().cpu().numpy(), weights._buffers.cpu().double().numpy())

@@ -18,7 +18,7 @@ _FEWEST_FAST_CHANNELS = 4
 
 
 def _joined(x: Tensor) -> Tensor:
-    """From [clients, rows, channels, …] to [rows, clients × channels, …]. What came from `_parted` is not copied."""
+    """Turn [clients, rows, channels, …] into [rows, clients × channels, …]. What `_parted` made is not copied."""
     return x.movedim((0, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
 
 
@@ -48,7 +48,9 @@ def convolution(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> tuple[Tensor, Backward]:
-    clients, channels, is_simple = len(input), weight.shape[2], {*stride, *dilation, groups} == {1}
+    clients = len(input)
+    channels = weight.shape[2]
+    is_simple = {*stride, *dilation, groups} == {1}
     if is_simple and spectral.is_faster(input, weight, padding):
         return spectral.convolution(input, weight, bias)
     if is_simple and strips.is_faster(input, weight):
@@ -56,7 +58,8 @@ def convolution(
     if is_simple and clients == channels == 1 and input.ndim == 5 and input.is_cpu and "input" not in step.needs:
         return _convolution_by_patches(input, weight, bias, padding)
     if 1 < channels < _FEWEST_FAST_CHANNELS and groups == 1 and clients > 1 and input.is_cpu:
-        input, weight = _with_zero_channels(input), _with_zero_channels(weight)
+        input = _with_zero_channels(input)
+        weight = _with_zero_channels(weight)
     x = _joined(input)
     filters = weight.movedim(2, -1).contiguous().flatten(0, 1).movedim(-1, 1)
     geometry = stride, padding, dilation, False, (0,), groups * clients
@@ -104,7 +107,8 @@ def max_pool2d(
     is_tiling = stride in (None, (), kernel_size) and not any(padding) and {*dilation} == {1} and not ceil_mode
     if is_tiling and strips.can_pool(input, kernel_size):
         return strips.max_pool2d(input, kernel_size)
-    x, geometry = _joined(input), (kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+    x = _joined(input)
+    geometry = (kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
     output, places = aten.max_pool2d_with_indices.default(x, *geometry)
 
     def backward(grad: Tensor) -> dict[str, Gradient]:
@@ -141,14 +145,18 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     def normalized(x: Tensor, clients: slice) -> Tensor:
-        own = [None if each is None else each[clients].flatten() for each in (running_mean, running_var, weight, bias)]
-        return _parted(
-            functional.batch_norm(_joined(x), own[0], own[1], own[2], own[3], training, momentum, eps), len(x)
+        mean, variance, scale, shift = (
+            None if each is None else each[clients].flatten() for each in (running_mean, running_var, weight, bias)
         )
+        output = functional.batch_norm(_joined(x), mean, variance, scale, shift, training, momentum, eps)
+        return _parted(output, len(x))
 
     batch = input.shape[1]
     if not training or min(step.lengths) == batch:
         return normalized(input, slice(None))
     # Padding must not count in a batch's statistics.
-    each_client = enumerate(zip(input.split(1), step.lengths, strict=True))
-    return torch.stack([padded(normalized(x[:, :n], slice(at, at + 1))[0], batch) for at, (x, n) in each_client])
+    outputs = []
+    for client, (x, length) in enumerate(zip(input.split(1), step.lengths, strict=True)):
+        output = normalized(x[:, :length], slice(client, client + 1))
+        outputs.append(padded(output[0], batch))
+    return torch.stack(outputs)

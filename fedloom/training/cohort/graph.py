@@ -29,7 +29,7 @@ class Node:
     needs: tuple[str, ...]
     """The inputs that are trainable, or that depend on something trainable."""
     shape: tuple[int, ...]
-    """That of one row of the output."""
+    """The shape of one row of the output."""
     line: str = field(compare=False)
     """Where the model makes this call."""
 
@@ -78,9 +78,13 @@ class Graph:
 
     def dense_layers(self) -> list[tuple[str, str | None]]:
         """Each layer's weight and bias, if the graph is only dense layers with ReLU between, none tied or frozen."""
-        nodes, given = [node for node in self.nodes if node.kernel is not kernels.reshape or node.needs], INPUT
+        nodes = [node for node in self.nodes if node.kernel is not kernels.reshape or node.needs]
+        # The others reshape the input, and must form a chain before the first layer.
+        given = INPUT
         for node in self.nodes[: len(self.nodes) - len(nodes)]:
-            given = node.output if node.inputs == {"input": given} else -1
+            if node.inputs != {"input": given}:
+                return []
+            given = node.output
         layers = []
         for at, node in enumerate(nodes):
             weights = {name: str(value) for name, value in node.inputs.items() if name != "input"}
@@ -88,6 +92,8 @@ class Graph:
             is_own = all(name in node.needs and self.uses[value] == 1 for name, value in weights.items())
             if not (is_right and is_own and node.inputs.get("input") == given and len(node.shape) == 1):
                 return []
-            layers += [(weights["weight"], weights.get("bias"))] if weights else []
+            if weights:
+                layers.append((weights["weight"], weights.get("bias")))
             given = node.output
-        return layers if len(nodes) % 2 and self.outputs == (given,) else []
+        ends_in_layer = len(nodes) % 2 == 1
+        return layers if ends_in_layer and self.outputs == (given,) else []

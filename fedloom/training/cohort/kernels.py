@@ -51,9 +51,12 @@ def with_autograd(forward: Callable[..., Tensor]) -> Kernel:
         leaves = {name: arguments[name].detach().requires_grad_() for name in step.needs}
         with torch.enable_grad():
             output = forward(step, **arguments | leaves)
-        return output.detach(), lambda grad: dict(
-            zip(leaves, torch.autograd.grad(output, list(leaves.values()), grad), strict=True)
-        )
+
+        def backward(grad: Tensor) -> dict[str, Tensor]:
+            gradients = torch.autograd.grad(output, list(leaves.values()), grad)
+            return dict(zip(leaves, gradients, strict=True))
+
+        return output.detach(), backward
 
     USES_AUTOGRAD.add(kernel)
     return kernel
@@ -82,7 +85,8 @@ def linear(step: Step, input: Tensor, weight: Tensor, bias: Tensor | None = None
 def embedding(
     step: Step, input: Tensor, weight: Tensor, padding_idx: int | None = None, **others: object
 ) -> tuple[Tensor, Backward]:
-    places = torch.arange(len(input), device=input.device).view(-1, *[1] * (input.ndim - 1)), input
+    clients = torch.arange(len(input), device=input.device).view(-1, *[1] * (input.ndim - 1))
+    places = (clients, input)
 
     def backward(grad: Tensor) -> dict[str, Gradient]:
         if padding_idx is not None:
@@ -115,7 +119,7 @@ def _aligned(weight: Tensor, rank: int) -> Tensor:
 
 
 def reshape(step: Step, input: Tensor, shape: Sequence[int]) -> tuple[Tensor, Backward]:
-    """`shape` is that of one row."""
+    """Give each row this `shape`."""
 
     def backward(grad: Tensor) -> dict[str, Gradient]:
         grad = grad.reshape(input.shape)
@@ -149,14 +153,16 @@ def activation(step: Step, input: Tensor, name: str, **options: Any) -> tuple[Te
 def dropout(
     step: Step, input: Tensor, function: Callable[..., Tensor], p: float, order: tuple[int, ...]
 ) -> tuple[Tensor, Backward]:
-    """Each client's mask is drawn as in the plain loop: by torch's function, from that client's generator.
+    """Apply dropout, with each client's mask drawn as in the plain loop: by torch, from that client's generator.
 
     `order` is that of the axes in the plain loop's memory, which the draws follow.
     """
-    ones, masks = torch.empty_permuted(input.shape[1:], order, device=input.device).fill_(1), []
+    ones = torch.empty_permuted(input.shape[1:], order, device=input.device).fill_(1)
+    masks = []
     for client, length in enumerate(step.lengths):
         set_generator_state(step.generators[client], input.device)
-        masks.append(padded(function(ones if length == len(ones) else ones[:length], p), len(ones)))
+        real = ones if length == len(ones) else ones[:length]
+        masks.append(padded(function(real, p), len(ones)))
         step.generators[client] = generator_state(input.device)
     mask = torch.stack(masks)
     return input * mask, lambda grad: {"input": grad * mask}
@@ -193,14 +199,14 @@ class Call:
 
 @with_autograd
 def elementwise(step: Step, call: Call, **tensors: Tensor) -> Tensor:
-    """Any function of single numbers, which may be activations or weights."""
+    """Apply a function of single numbers, which may be activations or weights."""
     rank = max(each.ndim for each in tensors.values())
     return call({name: each if each.ndim == rank else _aligned(each, rank) for name, each in tensors.items()})
 
 
 @with_autograd
 def rowwise(step: Step, call: Call, **tensors: Tensor) -> Tensor:
-    """Any function of activations that treats each row by itself. To it, the cohort is one large batch."""
+    """Apply a function of activations that treats each row by itself. To it, the cohort is one large batch."""
     clients = len(next(iter(tensors.values())))
     output = call({name: each.flatten(0, 1) for name, each in tensors.items()})
     return output.view(clients, -1, *output.shape[1:])

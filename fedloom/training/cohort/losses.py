@@ -32,7 +32,7 @@ class BlockLoss(Protocol):
 
 
 def loss_for(setup: TrainingSetup, graph: Graph, rows: int) -> Callable[[BatchBlock, Tensor], BlockLoss]:
-    """What makes a block's loss from the block and the optimizer's scale. `rows` is a batch size to try it with."""
+    """The function that makes a block's loss from the block and the optimizer's scale. It is tried on `rows` rows."""
     shapes = {node.output: node.shape for node in graph.nodes} | {INPUT: setup.spec.input_shape}
     output_shapes = [shapes[each] for each in graph.outputs]
     is_default = setup.own_loss is None and graph.structure.is_leaf()
@@ -61,10 +61,12 @@ def loss_for(setup: TrainingSetup, graph: Graph, rows: int) -> Callable[[BatchBl
 
 
 class WrittenOutLoss:
-    """Cross-entropy over `classes` logits or, with none, the mean squared error."""
+    """A loss whose gradient is written out: cross-entropy over `classes` logits, or else the mean squared error."""
 
     def __init__(self, block: BatchBlock, scale: Tensor, classes: int | None) -> None:
-        self.block, self.classes, self.real = block, classes, block.real_rows()
+        self.block = block
+        self.classes = classes
+        self.real = block.real_rows()
         # Each row's share of its batch's mean, which is none for padding.
         shares = (self.real / self.real.sum(2, keepdim=True) * scale[:, :, None])[..., None]
         if classes:
@@ -76,7 +78,8 @@ class WrittenOutLoss:
         self.found: list[Tensor] = []
 
     def grad_outputs(self, step: int, outputs: Sequence[Tensor]) -> list[Tensor]:
-        (output,), (wanted, share) = outputs, self.steps[step]
+        (output,) = outputs
+        wanted, share = self.steps[step]
         if self.classes:
             self.found.append(output)
             return [(output.softmax(2) - wanted).mul_(share)]
@@ -93,17 +96,21 @@ class WrittenOutLoss:
 
 
 class AutogradLoss:
-    """Any other loss. It may mix a batch's rows, so it never sees padding: each batch length takes its own call."""
+    """A loss that autograd differentiates. It may mix rows, so it sees no padding: each length takes its own call."""
 
     def __init__(
         self, block: BatchBlock, scale: Tensor, of_clients: Callable[[Sequence[Tensor], Tensor], Tensor]
     ) -> None:
-        self.block, self.scale, self.of_clients = block, scale[:, 0], of_clients
+        self.block = block
+        self.scale = scale[:, 0]
+        self.of_clients = of_clients
         self.total = scale.new_zeros(block.clients)
 
     def grad_outputs(self, step: int, outputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        leaves, lengths = [each.detach().requires_grad_() for each in outputs], self.block.lengths[:, step]
-        losses, scales = [], []
+        leaves = [each.detach().requires_grad_() for each in outputs]
+        lengths = self.block.lengths[:, step]
+        losses = []
+        scales = []
         for length in np.unique(lengths).tolist():
             (found,) = np.nonzero(lengths == length)
             group = slice(None) if len(found) == len(lengths) else torch.as_tensor(found)

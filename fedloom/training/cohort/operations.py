@@ -74,22 +74,26 @@ def operation_for(
     result: Any,
     is_activation: Callable[[Tensor], bool],
 ) -> Operation:
-    """Raises Unsupported, with words that continue "The line uses this function, …"."""
+    """The operation that stands for one call of torch.
+
+    Raises Unsupported if there is none, with words that continue "The line uses this function, …".
+    """
     is_known = any(function in each for each in (_LAYERS, _DROPOUTS, _RESHAPES, _ELEMENTWISE, _ROWWISE))
-    if not (is_known and isinstance(result, Tensor)) or "out" in {name for name in kwargs if kwargs[name] is not None}:
+    if not is_known or not isinstance(result, Tensor) or kwargs.get("out") is not None:
         raise Unsupported("which has no form for a cohort")
     first: Any = args[0] if args else kwargs.get("input")
-    if function is Tensor.add_ and not (
-        is_activation(first) or first.requires_grad or kwargs or torch.is_tensor(args[1])
-    ):
-        return Operation(kernels.count, {"input": args[0]}, {"amount": args[1]}, updates=["input"])
+    if function is Tensor.add_:
+        is_on_buffer = not (is_activation(first) or first.requires_grad)
+        if is_on_buffer and not kwargs and not torch.is_tensor(args[1]):
+            return Operation(kernels.count, {"input": args[0]}, {"amount": args[1]}, updates=["input"])
     if function in _LAYERS:
         operation = _layer(function, args, kwargs)
         if any(is_activation(each) != (name == "input") for name, each in operation.tensors.items()):
             raise Unsupported("with weights that it computes, or on no activation")
     else:
         operation = _without_weights(function, args, kwargs, result, is_activation)
-    if result.dtype != torch.float32 and (operation.kernel is not kernels.reshape or result.dtype != torch.int64):
+    reshapes_ids = operation.kernel is kernels.reshape and result.dtype == torch.int64
+    if result.dtype != torch.float32 and not reshapes_ids:
         raise Unsupported(f"with a result in {result.dtype}")
     return operation
 
@@ -127,13 +131,15 @@ def _without_weights(
     result: Tensor,
     is_activation: Callable[[Tensor], bool],
 ) -> Operation:
-    kwargs, name = dict(kwargs), function.__name__
+    kwargs = dict(kwargs)
+    name = function.__name__
     is_in_place = bool(kwargs.pop("inplace", False)) or (name.endswith("_") and not name.endswith("__"))
     call, tensors = _with_placeholders(function, args, kwargs)
     activations = [each for each in tensors.values() if is_activation(each)]
     if not activations or (is_in_place and not is_activation(result)):
         raise Unsupported("on parameters or buffers")
-    x, is_alone = activations[0], len(tensors) == 1
+    x = activations[0]
+    is_alone = len(tensors) == 1
     if function in _ELEMENTWISE:
         operation = _elementwise(call, tensors, result, is_activation)
     elif len(activations) < len(tensors):
@@ -176,7 +182,8 @@ def _with_placeholders(
 
     def held(argument: Any) -> Any:
         if isinstance(argument, Tensor):
-            tensors[name := f"tensor_{len(tensors)}"] = argument
+            name = f"tensor_{len(tensors)}"
+            tensors[name] = argument
             return Placeholder(name)
         is_list = isinstance(argument, list | tuple) and any(map(torch.is_tensor, argument))
         return [held(each) for each in argument] if is_list else argument
@@ -185,7 +192,7 @@ def _with_placeholders(
 
 
 def _check_rows_apart(call: Call, tensors: dict[str, Tensor]) -> None:
-    """For these functions the arguments decide whether rows mix, and not the values. So one trial settles it."""
+    """Raise Unsupported if the call mixes rows. One trial settles it: the arguments decide that, and not the values."""
     generator = torch.Generator().manual_seed(0)
     rows = {name: torch.rand(3, *each.shape[1:], generator=generator) for name, each in tensors.items()}
     try:
@@ -196,6 +203,7 @@ def _check_rows_apart(call: Call, tensors: dict[str, Tensor]) -> None:
         are_apart = False
     if call.function is Tensor.__getitem__:  # `x[:10]` would pass the trial.
         index = call.args[1]
-        are_apart &= len(tensors) == 1 and (index[0] if isinstance(index, tuple) else index) in (slice(None), ...)
+        of_rows = index[0] if isinstance(index, tuple) else index
+        are_apart &= len(tensors) == 1 and of_rows in (slice(None), ...)
     if not are_apart:
         raise Unsupported(MIXES_ROWS)

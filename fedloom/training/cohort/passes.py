@@ -21,12 +21,13 @@ class _BoundNode(NamedTuple):
 
 
 class Passes:
-    """Runs nodes forward and backward, step after step. It looks up weights once, since a step is so short."""
+    """The passes over some nodes, step after step. Their weights are looked up once, since a step is so short."""
 
     def __init__(self, nodes: Sequence[Node], values: dict[Value, Tensor], generators: list[Tensor]) -> None:
         """`values` has the weights and buffers, which must change only in place. It gains each node's output."""
+        self._values = values
         # Every kernel's Step holds this one list of lengths, which `forward` refills.
-        self._values, self._lengths = values, list[int]()
+        self._lengths: list[int] = []
         self._nodes = [self._bound(node, Step(self._lengths, generators, node.needs)) for node in nodes]
         self._tape: list[tuple[_BoundNode, Backward]] = []
 
@@ -37,8 +38,9 @@ class Passes:
         return _BoundNode(partial(node.kernel, step, **weights, **node.options), activations, node.output, needs)
 
     def forward(self, lengths: Sequence[int] = ()) -> None:
-        """`lengths` says how many rows of each client's batch are real."""
-        values, self._lengths[:] = self._values, lengths
+        """Run the nodes in order. `lengths` says how many rows of each client's batch are real."""
+        values = self._values
+        self._lengths[:] = lengths
         for node in self._nodes:
             arguments = {}
             for name, value in node.activations:
@@ -58,7 +60,8 @@ class Passes:
             node, backward = self._tape.pop()
             found: Mapping[str, Gradient] = backward(grads.pop(node.output)) if node.output in grads else {}
             for name, value in node.needs:
-                if (gradient := found.get(name)) is None:
+                gradient = found.get(name)
+                if gradient is None:
                     continue
                 if isinstance(value, str):
                     gradients.append((value, gradient))

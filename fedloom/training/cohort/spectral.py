@@ -58,7 +58,7 @@ class _Transform:
         self.across = across.to(torch.complex64).expand(len(down), -1, -1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """From [height, width, a, b] to [frequencies, a, b]."""
+        """The spectrum [frequencies, a, b] of a tensor [height, width, a, b]."""
         real, imaginary = (self.down @ x.flatten(1)).view(2, len(self.across), x.shape[1], -1)
         return self.across.bmm(torch.complex(real, imaginary)).view(-1, *x.shape[2:])
 
@@ -70,15 +70,18 @@ class _Transform:
 
 
 class _Convolution:
-    """Images are [height, width, rows, channels]."""
+    """One client's convolution of images of one size, which are laid out as [height, width, rows, channels]."""
 
     def __init__(self, height: int, width: int) -> None:
         # The transform wraps around, so one margin of zeros serves both edges.
-        tall, wide = height + _REACH + height % 2, width + _REACH
+        tall = height + _REACH + height % 2
+        wide = width + _REACH
         # Half of a real image's spectrum mirrors the rest: exactly half, at frequencies of ½, 1½, 2½ and so on.
         # With those, what wraps around changes its sign, and it is only zeros.
-        vertical, horizontal = (torch.arange(tall // 2).double() + 0.5) / tall, torch.arange(wide).double() / wide
-        down, across = _waves(vertical, torch.arange(height)), _waves(horizontal, torch.arange(width))
+        vertical = (torch.arange(tall // 2).double() + 0.5) / tall
+        horizontal = torch.arange(wide).double() / wide
+        down = _waves(vertical, torch.arange(height))
+        across = _waves(horizontal, torch.arange(width))
         offsets = _REACH - torch.arange(_TAPS)
         self.of_input = _Transform(down, across)
         self.of_filter = _Transform(_waves(vertical, offsets), _waves(horizontal, offsets))
@@ -87,7 +90,8 @@ class _Convolution:
 
     def __call__(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
         """The output, and a function from its gradient to those of `x` and `weight`."""
-        inputs, filters = self.of_input(x), self.of_filter(weight.permute(2, 3, 1, 0))
+        inputs = self.of_input(x)
+        filters = self.of_filter(weight.permute(2, 3, 1, 0))
 
         def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
             grads = self.of_output(grad)

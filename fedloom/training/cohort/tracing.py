@@ -33,8 +33,9 @@ _NOT_THE_MODELS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).
 
 
 def trace(setup: TrainingSetup, rows: int) -> Graph:
-    """The module's graph for a batch of so many rows. Call it under `isolated`."""
-    module, x = setup.train_mode(), setup.tensor(np.zeros((rows, *setup.spec.input_shape), np.uint8))
+    """The module's graph for a batch of this many rows. Call it under `isolated`."""
+    module = setup.train_mode()
+    x = setup.tensor(np.zeros((rows, *setup.spec.input_shape), np.uint8))
     tracer = _Tracer(setup, x)
     buffers = {name: each.clone() for name, each in tracer.buffers.items() if name in tracer.travelling}
     try:
@@ -52,7 +53,8 @@ def trace(setup: TrainingSetup, rows: int) -> Graph:
     if drawn:
         raise Unsupported(f"the model draws from {drawn[0]}")
     replaced = (name for name, each in tracer.buffers.items() if module.get_buffer(name) is not each)
-    if changed := setup.layout.fixed.first_change() or next(replaced, None):
+    changed = setup.layout.fixed.first_change() or next(replaced, None)
+    if changed:
         raise Unsupported(keeps_state(changed))
     setup.layout.fixed.spoil_left_tensors()
     values = [tracer.values.get(id(each)) for each in outputs]
@@ -63,24 +65,30 @@ def trace(setup: TrainingSetup, rows: int) -> Graph:
 
 
 class _Tracer(TorchFunctionMode):
+    """A mode that records each call of torch as a node, or refuses it."""
+
     def __init__(self, setup: TrainingSetup, x: Tensor) -> None:
         super().__init__()
-        self.module, self.rows, self.buffers = setup.module, len(x), dict(setup.module.named_buffers())
+        self.module = setup.module
+        self.rows = len(x)
+        self.buffers = dict(setup.module.named_buffers())
         named = dict(setup.module.named_parameters()) | self.buffers
         self.travelling = {slot.name for slot in (*setup.layout.weights, *setup.layout.buffers)}
         self.constants = {name: each.detach() for name, each in named.items() if name not in self.travelling}
         self.values: dict[int, Value] = {id(each): name for name, each in named.items()} | {id(x): INPUT}
         """What each tensor is, by its `id`."""
         self.activations = [x]
-        """Holding them keeps their ids from being used again."""
+        """The results so far. Holding them keeps their ids from being used again."""
         self.nodes: list[Node] = []
         self.refusal = ""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", str(function))
-        name = function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", str(function))
+        if name in ("__get__", "__set__"):
+            name = function.__self__.__name__  # type: ignore[attr-defined]
         if name in _SHAPE_READERS:
             return function(*args, **kwargs)
         if not torch.is_grad_enabled():
@@ -126,9 +134,11 @@ class _Tracer(TorchFunctionMode):
 
     def _line(self) -> str:
         """The innermost line of the model's own code that is running, or else the innermost layer."""
-        frame, layer = inspect.currentframe(), None
+        frame = inspect.currentframe()
+        layer = None
         while frame and frame.f_code is not trace.__code__:
-            file, line = frame.f_code.co_filename, frame.f_lineno
+            file = frame.f_code.co_filename
+            line = frame.f_lineno
             if not file.startswith(_NOT_THE_MODELS):
                 text = linecache.getline(file, line).strip()
                 return f"line {line} of {Path(file).name}" + (f" (`{text}`)" if text else "")

@@ -49,10 +49,12 @@ class CohortTrainer(StackedTrainer):
         """Raises Unsupported for a model or a loss that it cannot train as the plain loop does."""
         if setup.own_loss is not None and setup.layout.fixed.is_reached_by(setup.own_loss):
             raise Unsupported(READS_THE_MODEL)
-        self.graph = graph = graph_of(setup)
+        graph = graph_of(setup)
+        self.graph = graph
         with isolated(setup.device), setup.layout.fixed:
             self.loss = loss_for(setup, graph, _TRACED_ROWS[0])
-            if changed := setup.layout.fixed.first_change():
+            changed = setup.layout.fixed.first_change()
+            if changed:
                 raise Unsupported(keeps_state(changed, "the loss"))
         computed = [node for node in graph.nodes if node.kernel is not kernels.reshape]
         frozen = sum(each.numel() for name, each in graph.constants.items() if graph.uses[name])
@@ -62,7 +64,8 @@ class CohortTrainer(StackedTrainer):
         self._holds_for = dict.fromkeys(_TRACED_ROWS, True)
         self._prepared = {INPUT, *(node.output for node in graph.preparation)}
         self._nodes = [node for node in graph.nodes if node.output not in self._prepared]
-        self._wide = {node.output: weights for node in self._nodes if (weights := self._weights_to_defer(node))}
+        to_defer = {node.output: self._weights_to_defer(node) for node in self._nodes}
+        self._wide = {output: weights for output, weights in to_defer.items() if weights}
         deferred = {name for weights in self._wide.values() for name in weights.values()}
         runs = itertools.groupby(setup.layout.weights, lambda slot: slot.name in deferred)
         others = (list(slots) for is_deferred, slots in runs if not is_deferred)
@@ -78,7 +81,7 @@ class CohortTrainer(StackedTrainer):
         return {batch, len(task.y) % batch or batch}
 
     def _graph_holds_for(self, rows: int) -> bool:
-        """Whether a batch of so many rows has the same graph. BatchNorm, for one, does otherwise on a single row."""
+        """Whether a batch of this many rows has the same graph. With BatchNorm, a single row has another."""
         if rows not in self._holds_for:
             try:
                 with self.setup.layout.fixed:
@@ -90,12 +93,15 @@ class CohortTrainer(StackedTrainer):
     def take_steps(self, block: BatchBlock, state: StackedState) -> Tensor:
         loss = self.loss(block, state.optimizer.scale[: block.clients])
         # Inference mode makes each call cheaper, but autograd cannot use its tensors.
-        with torch.no_grad() if self._uses_autograd or isinstance(loss, AutogradLoss) else torch.inference_mode():
+        needs_autograd = self._uses_autograd or isinstance(loss, AutogradLoss)
+        with torch.no_grad() if needs_autograd else torch.inference_mode():
             return self._take_steps(block, state, loss)
 
     def _take_steps(self, block: BatchBlock, state: StackedState, loss: BlockLoss) -> Tensor:
         clients, steps, batch = block.y.shape[:3]
-        graph, optimizer, layout = self.graph, state.optimizer, self.setup.layout
+        graph = self.graph
+        optimizer = state.optimizer
+        layout = self.setup.layout
         values: dict[Value, Tensor] = {INPUT: block.x.flatten(1, 2)}
         values |= layout.views(optimizer.weights[:clients]).items()
         values |= {name: each[:clients] for name, each in state.buffers.items()}
@@ -113,12 +119,15 @@ class CohortTrainer(StackedTrainer):
             gradients = passes.backward(zip(graph.outputs, grad_outputs, strict=True))
             optimizer.begin_step(clients)
             for name, gradient in gradients:
-                gradient(accumulators[name]) if callable(gradient) else accumulators[name].add_(gradient)
+                if callable(gradient):
+                    gradient(accumulators[name])
+                else:
+                    accumulators[name].add_(gradient)
             optimizer.finish_step(clients)
         return loss.sums()
 
     def _weights_to_defer(self, node: Node) -> dict[str, str]:
-        """The names of its weight and bias, if it is a wide first layer and they are trainable and its own."""
+        """The names of a node's weight and bias, if it is a wide first layer and they are trainable and its own."""
         weights = {name: value for name, value in node.inputs.items() if isinstance(value, str)}
         is_first = node.kernel is kernels.linear and node.inputs["input"] in self._prepared and len(node.shape) == 1
         is_own = all(name in node.needs and self.graph.uses[value] == 1 for name, value in weights.items())
@@ -130,10 +139,12 @@ class CohortTrainer(StackedTrainer):
         if not isinstance(optimizer, StackedSgd) or optimizer.momentum:
             return self._nodes
         optimizer.spans = self._other_spans if steps > 1 else StackedSgd.spans
-        clients, views = len(values[INPUT]), self.setup.layout.views
+        clients = len(values[INPUT])
+        views = self.setup.layout.views
 
         def kernel(node: Node) -> DeferredLinear:
-            x, names = values[node.inputs["input"]], self._wide[node.output]
+            x = values[node.inputs["input"]]
+            names = self._wide[node.output]
             weights = {role: values[name] for role, name in names.items()}
             if not optimizer.has_penalty:
                 return DeferredLinear(x, weights)

@@ -49,7 +49,8 @@ def check_stored_inputs(model: Model, shards: Shards) -> None:
 def _check(source: Source, model: HuggingFace, repository: Repository) -> None:
     repository.config()
     # Other sources tell what they hold only once they are read.
-    if head := _HEADS.get(source.type):
+    head = _HEADS.get(source.type)
+    if head:
         skeleton = repository.skeleton(head)
         if model.lora:
             lora_config(skeleton, model.lora)

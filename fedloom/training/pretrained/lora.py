@@ -35,7 +35,8 @@ def lora_config(network: Any, lora: Lora) -> Any:
             )
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(network.config.model_type, [])
     dense = [name for name, part in layers.items() if not isinstance(part, nn.Conv2d)]
-    targets = [name for target in lora.targets or usual for name in matches(target)] or dense or list(layers)
+    named = [name for target in lora.targets or usual for name in matches(target)]
+    targets = named or dense or list(layers)
     return peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,

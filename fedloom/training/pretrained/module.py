@@ -34,7 +34,9 @@ class Pretrained(nn.Module):
 
     def __init__(self, options: HuggingFace, spec: Spec, shares_base: bool = True) -> None:
         super().__init__()
-        self.options, self.spec, self.head = options, spec, head_for(spec)
+        self.options = options
+        self.spec = spec
+        self.head = head_for(spec)
         self.repository = Repository(options.name, options.revision)
         loaded, new = self.repository.base(self.head, spec.outputs, options.dtype, shares_base)
         pretrained = {id(each) for name, each in loaded.named_parameters() if name not in new}
@@ -78,7 +80,8 @@ class Pretrained(nn.Module):
 
     def continuation(self, prompt: Array, max_new_tokens: int = 64, **options: Any) -> str:
         """The text that a language model writes after these ids. `options` are those of transformers' `generate`."""
-        tokenizer, longest = self.repository.tokenizer(), self.repository.longest_context()
+        tokenizer = self.repository.tokenizer()
+        longest = self.repository.longest_context()
         if longest:
             max_new_tokens = min(max_new_tokens, max(longest - len(prompt), longest // 2))
             prompt = prompt[max_new_tokens - longest :]
@@ -95,7 +98,8 @@ class Pretrained(nn.Module):
         if self.options.trains_all:
             self.network.save_pretrained(folder)
             is_of_images = self.head == "ImageClassification"
-            (self.repository.image_processor() if is_of_images else self.repository.tokenizer()).save_pretrained(folder)
+            processor = self.repository.image_processor() if is_of_images else self.repository.tokenizer()
+            processor.save_pretrained(folder)
             return
         import peft
 
@@ -103,12 +107,15 @@ class Pretrained(nn.Module):
         network = _copy(loaded, {id(each) for each in loaded.parameters()})
         # peft has no adapter that is only a head, so that gets the smallest LoRA, which adds zero.
         config = lora_config(network, self.options.lora or Lora(rank=1))
-        config.modules_to_save, config.task_type = list(self._head_layers) or None, _PEFT_TASKS.get(self.head)
+        config.modules_to_save = list(self._head_layers) or None
+        config.task_type = _PEFT_TASKS.get(self.head)
         with isolated(torch.device("cpu")):
             adapted = peft.get_peft_model(network, config, revision=self.options.revision)
         own = self.state_dict()
         for name, each in network.named_parameters():
-            if (value := own.get(f"network.{name.replace('.modules_to_save.default', '')}")) is not None:
+            own_name = name.replace(".modules_to_save.default", "")
+            value = own.get(f"network.{own_name}")
+            if value is not None:
                 each.data = value
         adapted.save_pretrained(str(folder), save_embedding_layers=False)
 
@@ -116,7 +123,9 @@ class Pretrained(nn.Module):
         """Draw the values that the checkpoint lacked, and return the layers that are trained beside any adapter."""
         network = self.network
         new_layers = sorted({name.rpartition(".")[0] for name in new})
-        if stray := [name for name in new_layers if any(map(str.isdigit, name.split(".")[1:-1]))]:
+        # A number within a name marks one of the body's blocks, which the checkpoint should have had.
+        stray = [name for name in new_layers if any(map(str.isdigit, name.split(".")[1:-1]))]
+        if stray:
             raise InputError(f"model.name: {self.options.name} has no weights for {first_few(stray)}. Save it again.")
         for name in new_layers:
             network._init_weights(network.get_submodule(name))
@@ -180,6 +189,7 @@ class Pretrained(nn.Module):
 
 
 def head_for(spec: Spec) -> Head:
+    """The kind of head, by transformers' name for it, that this data needs."""
     if spec.vocabulary is not None:
         return "CausalLM" if spec.kind.predicts_tokens else "SequenceClassification"
     shape = ImageLayout(spec.input_shape).shape

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedloom.core.numeric import Array
 from fedloom.data.ragged import IGNORED, padded_ids
 from fedloom.data.shards import Shards
 from fedloom.training.isolation import isolated
@@ -31,15 +32,18 @@ def write_outputs(module: Pretrained, shards: Shards, folder: Path) -> None:
 
 def _samples(module: Pretrained, shards: Shards) -> list[tuple[str, str, str]]:
     """What the model writes for a few held-out rows. In plain text, a row's first half is its prompt."""
+
+    def decoded(ids: Array) -> str:
+        return str(module.repository.tokenizer().decode(ids[ids != IGNORED], skip_special_tokens=True))
+
     split = next(each for each in (shards.test, shards.validation, shards.train) if len(each))
     samples = []
     for row in np.unique(np.linspace(0, len(split) - 1, _SAMPLES).astype(int)):
-        x, y = split.x[row], split.y[row]
+        x = split.x[row]
+        y = split.y[row]
         last = np.count_nonzero(y == IGNORED) if shards.preprocessing["type"] == "instructions" else len(x) // 2
-        prompt, reference = (
-            module.repository.tokenizer().decode(ids[ids != IGNORED], skip_special_tokens=True)
-            for ids in (x[: last + 1], y[last:])
-        )
+        prompt = decoded(x[: last + 1])
+        reference = decoded(y[last:])
         samples.append((prompt, reference, module.continuation(x[: last + 1], _NEW_TOKENS)))
     return samples
 
@@ -53,7 +57,8 @@ def add_text_methods(module: nn.Module, encoder: TextEncoder | None) -> None:
 
     def generate(prompts: Texts, max_new_tokens: int = 64, **options: Any) -> str | list[str]:
         assert isinstance(module, Pretrained)
-        rows = (encoder or TextEncoder(module.repository, module.spec.input_shape[0])).encode_prompts(prompts)
+        prompt_encoder = encoder or TextEncoder(module.repository, module.spec.input_shape[0])
+        rows = prompt_encoder.encode_prompts(prompts)
         texts = [module.continuation(row, max_new_tokens, **options) for row in rows]
         if encoder:  # A response's first token may hold the space that ends its prompt.
             texts = [text.removeprefix(" ") for text in texts]

@@ -103,8 +103,10 @@ class TextEncoder:
 
     def _whole(self, prompt: str, opening: str, response: str) -> str:
         """A row's text, with what ends the response, so that the model learns to stop."""
-        if self.is_chat and (chat := self._chat(prompt, response)).startswith(opening):
-            return chat.rstrip("\n")
+        if self.is_chat:
+            chat = self._chat(prompt, response)
+            if chat.startswith(opening):
+                return chat.rstrip("\n")
         return opening + response + (self.tokenizer.eos_token or "")
 
     def _starts(self, texts: Sequence[str]) -> Iterator[Array]:
@@ -128,7 +130,8 @@ class TextEncoder:
 
     def _chat(self, prompt: str, response: str | None = None) -> str:
         turns = [{"role": "user", "content": prompt.strip()}]
-        turns += [{"role": "assistant", "content": response}] if response else []
+        if response:
+            turns.append({"role": "assistant", "content": response})
         return str(self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=not response))
 
     def _ids(self, texts: Sequence[str] | Array, **options: Any) -> Iterator[Array]:
@@ -146,13 +149,15 @@ def encoder_for(source: Source, model: Model) -> TextEncoder | None:
     longest = repository.longest_context() if isinstance(model, HuggingFace) else None
     length = source.context_length or min(longest or _USUAL_CONTEXT, _USUAL_CONTEXT)
     if isinstance(source, LabelledText):
-        if length <= (special := repository.tokenizer().num_special_tokens_to_add()):
+        special = repository.tokenizer().num_special_tokens_to_add()
+        if length <= special:
             raise InputError(f"data.source.context_length: the tokenizer adds {special} tokens of its own. Raise it.")
         return TextEncoder(repository, length)
     has_template = bool(repository.tokenizer().chat_template)
     if source.chat_template and not has_template:
         raise InputError(f"data.source.chat_template: {repository.name} has none. Remove it, and write a prompt.")
-    return TextEncoder(repository, length, source.template, has_template and source.chat_template is not False)
+    is_chat = has_template and source.chat_template is not False
+    return TextEncoder(repository, length, source.template, is_chat)
 
 
 @functools.lru_cache(maxsize=4)
@@ -164,12 +169,18 @@ def open_encoded(url: str, encoder: TextEncoder) -> Shards:
     spec = replace(
         shards.spec, input_shape=(encoder.context_length,), outputs=shards.spec.outputs or size, vocabulary=size
     )
-    note = (
-        f"Cut short to {encoder.context_length:,} tokens: {sum(cuts):,} of {plural(sum(map(len, splits)), 'row')}"
-        f"{' of the unseen clients' if '#' in shards.digest else ''}. The limit is data.source.context_length."
-    )
-    unseen = shards.unseen and open_encoded(shards.unseen.url, encoder)
-    notes = (*[note] * any(cuts), *(unseen.notes if unseen else ()))
+    notes: tuple[str, ...] = ()
+    if any(cuts):
+        rows = plural(sum(map(len, splits)), "row")
+        whose = " of the unseen clients" if "#" in shards.digest else ""
+        notes += (
+            f"Cut short to {encoder.context_length:,} tokens: {sum(cuts):,} of {rows}{whose}. "
+            "The limit is data.source.context_length.",
+        )
+    unseen = None
+    if shards.unseen:
+        unseen = open_encoded(shards.unseen.url, encoder)
+        notes += unseen.notes
     server = encoder.encode_split(shards.server)[0] if shards.server else None
     return replace(
         shards, spec=spec, notes=notes, unseen=unseen, server=server, **dict(zip(SPLITS, splits, strict=True))

@@ -69,7 +69,8 @@ class FixedState:
         """The name of something that has changed since `restore`. A tensor left on a layer does not count."""
         for place in (*self._reach.places, *self._reach.generators):
             if isinstance(place, Names):
-                if changed := [key for key in place.changed() if not _is_left_tensor(place, key)]:
+                changed = [key for key in place.changed() if not _is_left_tensor(place, key)]
+                if changed:
                     return place.name + changed[0]
             elif place.has_changed():
                 return place.name
