@@ -14,30 +14,32 @@ from fedloom.data.target_form import TargetForm
 
 @dataclass(frozen=True)
 class Data:
-    """What the factory of a `python` source returns. Arrays may be NumPy's, tensors or lists.
+    """A data set of your own, as the factory of a `python` source returns it. Arrays may be NumPy's, tensors or lists.
 
     Unless `task` is given, y tells it. Integers, strings or one-hot rows mean classification, other rows of 0 and 1
     mean several labels, other floats mean regression, and a row of ids in the shape of x means next-token prediction.
+
+    Attributes:
+        train: (x, y) with a row per example, a torch Dataset of such pairs, or a list or dict of a Dataset per client.
+        test: The test rows, likewise. Without them, `data.test_split` of each client's rows is held out.
+        clients: Each training row's client, as a number or a name.
+        test_clients: Each test row's client.
+        labels: The name of each class.
+        vocabulary: How many ids there are, where x holds ids for an embedding.
+        task: What y is, where it could be read in two ways: classification, multi_label, regression or next_token.
+        scale_pixels: Whether x holds integers from 0 to 255 that a model is to get divided by 255. By default, no.
+        server: The server's own rows: (x, y), a torch Dataset of such pairs, or x alone for rows without labels.
     """
 
     train: Any
-    """(x, y) with a row per example, a torch Dataset of such pairs, or a list or dict with a Dataset per client."""
     test: Any = None
-    """The test rows, likewise. Without them, `data.test_split` of each client's rows is held out."""
     clients: Any = None
-    """Each training row's client, as a number or a name."""
     test_clients: Any = None
-    """Each test row's client."""
     labels: Sequence[str] | None = None
-    """The name of each class."""
     vocabulary: int | None = None
-    """How many ids there are, where x holds ids for an embedding."""
     task: TaskType | None = None
-    """What y is, where it could be read in two ways."""
     scale_pixels: bool | None = None
-    """Whether x holds integers from 0 to 255 that a model is to get divided by 255. Unset, they are not divided."""
     server: Any = None
-    """The server's own rows: (x, y), a torch Dataset of such pairs, or x alone for rows without labels."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Rows:
     users: Array | None = None
     """Each row's user, counted from 0. In test rows, -1 is a user who does not train."""
     groups: Array | None = None
-    """What a partition by label takes as each row's label, where y is none."""
+    """What a partition by label takes as each row's label, where y holds no classes."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -134,13 +136,15 @@ def lookalikes(values: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Pairs that differ only in case, spacing, leading zeros or a full stop: probably one value, typed twice."""
     seen: dict[str, str] = {}
     for value in filter(None, values):
-        if (first := seen.setdefault("".join(value.casefold().split()).rstrip(".").lstrip("0"), value)) != value:
+        key = "".join(value.casefold().split()).rstrip(".").lstrip("0")
+        first = seen.setdefault(key, value)
+        if first != value:
             yield first, value
 
 
 def lookalike_notes(names: Sequence[str], role: str) -> list[str]:
     """A note on names that are probably one, such as Anna and ANNA, but are taken as two."""
     pairs = first_few(f"{first!r} and {second!r}" for first, second in lookalikes(names))
-    return (
-        [f"These look alike, but are kept apart as {role}: {pairs}. To join them, spell them alike."] if pairs else []
-    )
+    if not pairs:
+        return []
+    return [f"These look alike, but are kept apart as {role}: {pairs}. To join them, spell them alike."]

@@ -22,13 +22,13 @@ def distribution_table(shards: Shards) -> Table:
     sizes = shards.train.sizes
     splits = {"train": shards.train, "validation": shards.validation, "test": shards.test}
     splits = {name: split for name, split in splits.items() if len(split)}
-    table = Table(
-        box=box.SIMPLE_HEAD,
-        caption=f"{plural(shards.clients, 'client')}. Training examples each: "
+    caption = (
+        f"{plural(shards.clients, 'client')}. Training examples each: "
         f"least {sizes.min():,}, median {np.median(sizes):,.0f}, most {sizes.max():,}."
-        + (f" Kept out of training: {shards.unseen.clients:,} more." if shards.unseen else ""),
-        caption_justify="left",
     )
+    if shards.unseen:
+        caption += f" Kept out of training: {shards.unseen.clients:,} more."
+    table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left")
     table.add_column("client", max_width=24, no_wrap=True)
     for name in splits:
         table.add_column(name, justify="right")
@@ -51,10 +51,11 @@ def distribution_table(shards: Shards) -> Table:
 
 
 def class_drawing(shards: Shards) -> Table | None:
-    """The first clients by classes, as a bar for each class's training examples. Other tasks have no drawing."""
+    """A drawing of the first clients, with a bar for each class's training examples. None if there are no classes."""
     if not shards.spec.kind.has_labels:
         return None
-    classes, offsets = shards.spec.outputs, shards.train.offsets
+    classes = shards.spec.outputs
+    offsets = shards.train.offsets
     merged = -(-classes // _DRAWING_WIDTH)
     firsts = np.arange(0, classes, merged)
     width = min(_DRAWING_WIDTH // len(firsts), 5)
@@ -67,7 +68,8 @@ def class_drawing(shards: Shards) -> Table | None:
         y = shards.train.y[offsets[client] : offsets[client + 1]]
         counts = np.add.reduceat(shards.spec.kind.counts(y, classes), firsts)
         heights = -(-counts * (len(_BARS) - 1) // max(counts.max(), 1))
-        bars = (_BARS[height] * (max(width - 1, 1) if height else 1) for height in heights)
+        bar_width = max(width - 1, 1)
+        bars = (_BARS[height] * bar_width if height else _BARS[0] for height in heights)
         table.add_row(Text(name), "".join(bar.ljust(width) for bar in bars))
     if shards.clients > _CLIENTS_DRAWN:
         table.add_row("…", style="dim")

@@ -16,7 +16,8 @@ from fedloom.data.io.published import PUBLISHED
 from fedloom.data.options import ArraySource, HuggingFace, Source, TableSource, Text, TextTable
 from fedloom.data.sources import reader_of
 
-_PATH, _TEST_PATH = "data.source.path", "data.source.test_path"
+_PATH = "data.source.path"
+_TEST_PATH = "data.source.test_path"
 _TELL_FORMATS = TableSource, TextTable, ArraySource, HuggingFace
 _READINGS = dict.fromkeys(
     ["tabular", "interactions", "labelled_text", "instructions", "huggingface", "npz", "hdf5", "leaf"], 2
@@ -41,12 +42,11 @@ def fetch_source(source: Source, progress: Progress) -> Fetched:
             refuse_other_format(found[0].head(), found[0].origin)
         chosen = names if named_by_user else reader.choose(names)
         if not chosen:
-            raise InputError(
-                f"{option}: {location} holds {f'only {first_few(names)}' if names else 'nothing'}. "
-                f"It must hold {reader.EXPECTED}."
-            )
+            held = f"only {first_few(names)}" if names else "nothing"
+            raise InputError(f"{option}: {location} holds {held}. It must hold {reader.EXPECTED}.")
         others = (name for name in sorted({*names} - {*chosen}) if by_name[name].origin not in table_paths.values())
-        if skipped := [name for name in others if not is_readme(name)]:
+        skipped = [name for name in others if not is_readme(name)]
+        if skipped:
             notes.append(f"Skipped {plural(len(skipped), 'file')} in {location}: {first_few(skipped)}.")
         return buckets.copy_to_cache([by_name[name] for name in chosen], progress)
 
@@ -55,7 +55,8 @@ def fetch_source(source: Source, progress: Progress) -> Fetched:
     else:
         files = choose(_find(source.type, source.path, progress), source.path, _PATH)
     test_files: tuple[File, ...] = ()
-    if test_path := getattr(source, "test_path", None):
+    test_path = getattr(source, "test_path", None)
+    if test_path:
         test_files = choose(_list(test_path, _TEST_PATH, progress), test_path, _TEST_PATH)
         tested = {file.path.resolve() for file in test_files}
         files = tuple(file for file in files if file.path.resolve() not in tested)
@@ -64,9 +65,11 @@ def fetch_source(source: Source, progress: Progress) -> Fetched:
     tokenizer = _tokenizer(source.tokenizer, progress) if isinstance(source, Text | HuggingFace) else None
 
     hashes = [[(file.name, _hash(file)) for file in group] for group in (files, test_files)]
-    described = [hashes, _hash(tokenizer) if tokenizer else None, *map(_hash, tables)]
+    described: list[object] = [hashes, _hash(tokenizer) if tokenizer else None, *map(_hash, tables)]
     reading = _READINGS.get("tabular" if tables else source.type)
-    digest = hashlib.sha256(json.dumps([*described, reading] if reading else described).encode())
+    if reading:
+        described.append(reading)
+    digest = hashlib.sha256(json.dumps(described).encode())
     return Fetched(files, test_files, tokenizer, digest.hexdigest(), tuple(notes), tables)
 
 
@@ -148,10 +151,9 @@ def _list(location: str, option: str, progress: Progress) -> list[File]:
     if path.is_file():
         return _expand(File(path.name, path, location))
     hint = suggestion(path.name, (sibling.name for sibling in path.parent.glob("*")))
-    raise InputError(
-        f"{option}: there is no file or folder {path}. "
-        + (hint if hint.endswith("?") else "Put the data there, or fix the path.")
-    )
+    if not hint.endswith("?"):
+        hint = "Put the data there, or fix the path."
+    raise InputError(f"{option}: there is no file or folder {path}. {hint}")
 
 
 def _expand(file: File) -> list[File]:
@@ -169,7 +171,8 @@ def _walk(root: Path, origin: str) -> Iterator[File]:
     # Links are followed, since people assemble data sets from them. The limit on depth ends a loop.
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         subfolders[:] = [name for name in subfolders if not is_junk(name)]
-        inside, files = Path(folder).relative_to(root), files + len(names)
+        inside = Path(folder).relative_to(root)
+        files += len(names)
         limits.check_listing(origin, files, len(inside.parts))
         for name in ((inside / name).as_posix() for name in names if not is_junk(name)):
             yield File(name, root / name, f"{origin}/{name}")

@@ -44,7 +44,8 @@ def open_image(file: Path | IO[bytes]) -> Iterator[Image.Image]:
 def shape_of(image: Image.Image) -> tuple[int, int, int]:
     """An image's own channels, height and width, once it is upright."""
     width, height = ImageOps.exif_transpose(image).size
-    return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
+    channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+    return channels, height, width
 
 
 def pixels_of(image: Image.Image, shape: tuple[int, ...]) -> Array:

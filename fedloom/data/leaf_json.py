@@ -20,7 +20,9 @@ class JsonStream:
     """A cursor over ijson's events. After each key from `object_keys`, the caller must read or skip its value."""
 
     def __init__(self, text: TextIO, name: str) -> None:
-        self._text, self._name, self._value_characters = text, name, 0
+        self._text = text
+        self._name = name
+        self._value_characters = 0
         self.events = ijson.basic_parse(self, use_float=True)
 
     def object_keys(self) -> Iterator[str]:
@@ -45,7 +47,8 @@ class JsonStream:
         return self._text.read(size).encode()
 
     def _events_in(self, container: str) -> Iterator[tuple[str, Any]]:
-        if (found := next(self.events)[0]) != f"start_{container}":
+        found, _ = next(self.events)
+        if found != f"start_{container}":
             raise ijson.JSONError(f"expected {container}, found {found.removeprefix('start_')}")
         for event in iter(self.events.__next__, (f"end_{container}", None)):
             yield event
@@ -76,10 +79,12 @@ class JsonStream:
 def open_json(file: File) -> Iterator[JsonStream]:
     try:
         with file.open_text() as text:
-            yield (stream := JsonStream(text, file.origin))
+            stream = JsonStream(text, file.origin)
+            yield stream
             next(stream.events, None)  # raises if anything follows the document
     except ijson.JSONError as error:
-        if "premature EOF" in (cause := " ".join(str(error).partition("(right here)")[0].split())):
+        cause = " ".join(str(error).partition("(right here)")[0].split())
+        if "premature EOF" in cause:
             raise InputError(f"{file} is truncated. Copy or download it again.") from None
         if "trailing garbage" in cause:
             raise InputError(
@@ -99,7 +104,8 @@ class LeafRows:
     """The rows of all training files, or of all test files."""
 
     def __init__(self, alphabet: Alphabet) -> None:
-        self.x, self.y = ArrayBuilder(), ArrayBuilder()
+        self.x = ArrayBuilder()
+        self.y = ArrayBuilder()
         self.sizes: dict[str, int] = {}
         self.order: list[str] = []
         self.is_text = False
@@ -121,7 +127,8 @@ class LeafRows:
                     json.skip()  # num_samples too: LEAF's own files get it wrong
         if found is None:
             raise InputError(f"{file} has no user_data, so it is not in LEAF's format. Move it elsewhere.")
-        if lost := sorted({*listed} - {*found}):
+        lost = sorted({*listed} - {*found})
+        if lost:
             raise InputError(f"{file} lists users that its user_data lacks: {first_few(lost)}. Write it again.")
         self.order += dict.fromkeys(listed + found)
 
@@ -132,7 +139,8 @@ class LeafRows:
 
     def convert_to_floats(self) -> None:
         if self.is_pixels and self.x.rows:
-            pixels, self.x = self.x.array(), ArrayBuilder()
+            pixels = self.x.array()
+            self.x = ArrayBuilder()
             for start in range(0, len(pixels), _BLOCK_ROWS):
                 self.x.append(pixels[start : start + _BLOCK_ROWS] / np.float32(255))
         self.is_pixels = False
@@ -140,8 +148,11 @@ class LeafRows:
     def _add_user(self, json: JsonStream, name: str, file: File) -> str:
         if name in self._files:
             raise InputError(f"The user {name!r} is in {self._files[name]} and again in {file}. Remove one.")
-        self._files[name], before, where = file, self.x.rows, f"{file}, user {name!r}"
-        keys, labels = [], []
+        self._files[name] = file
+        before = self.x.rows
+        where = f"{file}, user {name!r}"
+        keys = []
+        labels = []
         for key in json.object_keys():
             keys.append(key)
             if key == "x":
@@ -167,7 +178,8 @@ class LeafRows:
             block = self._alphabet.encode("".join(rows)).reshape(len(rows), -1) if alike else None
         else:
             block = _numbers(rows)
-            block = block[:, None] if block is not None and block.ndim == 1 else block
+            if block is not None and block.ndim == 1:
+                block = block[:, None]
         if block is None or (self.x.rows and block.shape[1:] != self.x.empty.shape[1:]):
             raise InputError(
                 f"{where}: every x must be finite numbers of one shape, or text of one length. "
@@ -175,16 +187,18 @@ class LeafRows:
             )
         if self.is_text:
             self.is_pixels = False
-        elif self.is_pixels and (pixels := _pixels(block)) is not None:
+        pixels = _pixels(block) if self.is_pixels else None
+        if pixels is not None:
             block = pixels
-        else:
+        elif not self.is_text:
             self.convert_to_floats()
         self.x.append(block)
 
     def _add_labels(self, labels: list[Any], where: str) -> None:
         for row, label in enumerate(labels):
             is_number = isinstance(label, int | float) and abs(label) < 1e38
-            if not (isinstance(label, str) and len(label) == 1 if self.is_text else is_number):
+            is_character = isinstance(label, str) and len(label) == 1
+            if not (is_character if self.is_text else is_number):
                 raise InputError(
                     f"{where}: y[{row}] is {'missing' if label is None else repr(label)[:40]}, not "
                     f"{'one character' if self.is_text else 'a number'}. Fix it, or use a python source."
@@ -197,8 +211,9 @@ def _numbers(rows: list[Any]) -> Array | None:
         block = np.array(rows)
     except ValueError:
         return None
-    fit = block.dtype.kind in "biuf" and block.size and block.ndim <= limits.JSON_DEPTH
-    return block.astype(np.float32) if fit and np.abs(block).max() < 1e38 else None
+    if block.dtype.kind not in "biuf" or not block.size or block.ndim > limits.JSON_DEPTH:
+        return None
+    return block.astype(np.float32) if np.abs(block).max() < 1e38 else None
 
 
 def _pixels(block: Array) -> Array | None:

@@ -12,7 +12,7 @@ from fedloom.data.options import Normalize
 
 
 class Normalization(NamedTuple):
-    """A model is given (x / divisor − mean) / std. Both are float32, and broadcast against an example."""
+    """The `mean` and `std` of (x / divisor − mean) / std. Both are float32, and broadcast against an example."""
 
     mean: Array
     std: Array
@@ -20,11 +20,13 @@ class Normalization(NamedTuple):
 
 def normalization_of(preprocessing: dict[str, Any]) -> Normalization | None:
     described = preprocessing.get("normalize")
-    return Normalization(*(np.array(described[name], np.float32) for name in ("mean", "std"))) if described else None
+    if not described:
+        return None
+    return Normalization(np.array(described["mean"], np.float32), np.array(described["std"], np.float32))
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
-    """Which axis of an example counts its channels. Those of a vector are its entries, and a matrix has only one."""
+    """Which axis of an example counts its channels. A vector's entries are channels. A matrix has no such axis."""
     if len(shape) == 2:
         return None
     return 2 if len(shape) == 3 and shape[-1] < 4 else 0
@@ -35,7 +37,8 @@ def fit_normalization(
 ) -> dict[str, Any]:
     """The entry for the saved preprocessing. `blocks` gives the stored training rows."""
     if how.by == "feature":
-        flat, by_channel = (math.prod(shape),), how.model_copy(update={"by": "channel"})
+        flat = (math.prod(shape),)
+        by_channel = how.model_copy(update={"by": "channel"})
         fitted = fit_normalization(by_channel, flat, divisor, lambda: (each.reshape(-1, *flat) for each in blocks()))
         return {"normalize": {name: np.resize(value, shape).tolist() for name, value in fitted["normalize"].items()}}
     axis = channel_axis(shape)
@@ -54,7 +57,9 @@ def fit_normalization(
 
 def _moments(blocks: Iterable[Array], axis: int | None, divisor: float) -> tuple[list[float], list[float]]:
     """Each channel's mean and standard deviation. That of a constant channel is taken as 1."""
-    count, origin, sums = 0, None, np.zeros((2, 1))
+    count = 0
+    origin = None
+    sums = np.zeros((2, 1))
     for block in blocks:
         by_channel = block[None] if axis is None else np.moveaxis(block, axis + 1, 0)
         values = by_channel.astype(np.float64, order="C").reshape(len(by_channel), -1)

@@ -213,7 +213,8 @@ class Image(TableFormat, OutputColumns):
             *TableFormat.model_fields,
             *OutputColumns.model_fields,
         ]
-        if not self.table_path and (name := next(filter(self.uses, of_table), None)):
+        name = next(filter(self.uses, of_table), None)
+        if name and not self.table_path:
             raise ValueError(f"{name} needs table_path. Without a table, an image's label is its folder")
         if self.table_path and self.labels:
             raise ValueError("labels chooses folders, and does not go with table_path. Remove one of them")
@@ -260,7 +261,8 @@ class TextTable(TableFormat):
         if bool(self.name) == bool(self.path):
             raise ValueError("give either path, for files, or name, for a data set on the hub")
         others = ("test_path", "sheet", "column_names") if self.name else ("config", "revision", "train_on", "test_on")
-        if option := next(filter(self.uses, others), None):
+        option = next(filter(self.uses, others), None)
+        if option:
             raise ValueError(f"{option} does not go with {'name' if self.name else 'path'}. Remove it")
         return self
 
@@ -317,8 +319,9 @@ class Instructions(TextTable):
         return list(dict.fromkeys(name for _, name, _, _ in Formatter().parse(self.template) if name))
 
     def fill_prompt(self, row: Mapping[str, Any]) -> str:
-        for name in (name for name in self.prompt_columns if name not in row):
-            raise InputError(f"The prompt needs '{name}', but was given only {', '.join(row)}.")
+        for name in self.prompt_columns:
+            if name not in row:
+                raise InputError(f"The prompt needs '{name}', but was given only {', '.join(row)}.")
         # Not `format`, to which a dot or a number in a column's name means something else.
         return "".join(text + (str(row[name]) if name else "") for text, name, _, _ in Formatter().parse(self.template))
 
@@ -480,7 +483,9 @@ class DataOptions(Options):
     @field_validator("normalize", mode="before")
     @classmethod
     def _true_is_the_defaults(cls, given: Any) -> Any:
-        return {} if given is True else None if given is False else given
+        if given is True:
+            return {}
+        return None if given is False else given
 
     def unused(self) -> Iterator[Unused]:
         has_test_set = _has_test_set(self.source)

@@ -36,13 +36,18 @@ def fetch_partition(how: FromFile) -> File:
 def listed_partition(how: Listed, labels: Array, seed: int) -> tuple[list[str], Array]:
     """The clients' names, and each example's client, or -1 if it is not listed."""
     if isinstance(how, FromFile):
-        origin, clients = str(file := fetch_partition(how)), _parse(file)
+        file = fetch_partition(how)
+        origin = str(file)
+        clients = _parse(file)
     else:
-        origin, clients = live.label(how.factory), _call(how, labels, seed)
+        origin = live.label(how.factory)
+        clients = _call(how, labels, seed)
     if not clients or not isinstance(clients, list | dict):
         raise InputError(f"{origin} lists no clients. {_FORM}")
     clients = clients if isinstance(clients, dict) else dict(enumerate(clients))
-    names, owners, examples = list(map(str, clients)), np.full(len(labels), -1), len(labels)
+    names = list(map(str, clients))
+    owners = np.full(len(labels), -1)
+    examples = len(labels)
     for client, (name, rows) in enumerate(zip(names, clients.values(), strict=True)):
         where = f"{origin}, client {name!r}"
         if not isinstance(rows, list) or not rows:

@@ -11,7 +11,7 @@ BY_SIZE = (options.Iid, options.Zipf, options.Quantity)
 
 
 def partition(how: options.Partition, labels: Array, rng: np.random.Generator) -> Array:
-    """Each example's client. Those in BY_SIZE use only the length of `labels`."""
+    """Each example's client. The partitions in BY_SIZE use only the length of `labels`."""
     assert not isinstance(how, options.Natural | options.Listed)
     examples = len(labels)
     clients = how.clients or len(np.unique(labels))
@@ -34,7 +34,8 @@ def partition(how: options.Partition, labels: Array, rng: np.random.Generator) -
         case options.Zipf():
             assigned = _repeat_indices(_apportion(examples, np.arange(1.0, clients + 1) ** -how.skew))
         case options.Quantity():
-            shares, reserved = rng.dirichlet(np.full(clients, how.alpha)), how.min_examples - 1
+            shares = rng.dirichlet(np.full(clients, how.alpha))
+            reserved = how.min_examples - 1
             assigned = _repeat_indices(_apportion(examples - clients * reserved, shares) + reserved)
         case options.Classes():
             assigned = _classes(_class_sizes(labels), how, rng)
@@ -47,7 +48,9 @@ def partition(how: options.Partition, labels: Array, rng: np.random.Generator) -
             assigned = _shards(examples, np.full(clients, how.shards_per_client), rng)
         case options.UnbalancedShards():
             shards = rng.integers(1, min(how.max_shards_per_client, examples), size=clients, endpoint=True)
-            assigned = _shards(examples, shards if shards.sum() <= examples else _apportion(examples, shards), rng)
+            if shards.sum() > examples:
+                shards = _apportion(examples, shards)
+            assigned = _shards(examples, shards, rng)
 
     owners = np.empty(examples, np.int64)
     owners[order] = assigned
@@ -71,7 +74,9 @@ def _apportion(total: int, weights: Array) -> Array:
     """Whole numbers that sum to `total`: one each, and the rest by largest remainder."""
     shares = (total - len(weights)) * (weights / weights.sum())
     sizes: Array = np.floor(shares).astype(np.int64)
-    sizes[np.argsort(sizes - shares, kind="stable")[: total - len(weights) - sizes.sum()]] += 1
+    left = total - len(weights) - sizes.sum()
+    by_remainder = np.argsort(sizes - shares, kind="stable")
+    sizes[by_remainder[:left]] += 1
     return sizes + 1
 
 
@@ -98,7 +103,9 @@ def _by_label(class_sizes: Array, clients: int) -> Array:
 
 
 def _classes(class_sizes: Array, how: options.Classes, rng: np.random.Generator) -> Array:
-    classes, clients, each = len(class_sizes), how.clients, how.classes_per_client
+    classes = len(class_sizes)
+    clients = how.clients
+    each = how.classes_per_client
     room = np.minimum(class_sizes, clients)  # how many holders a class can have
     if clients * each < classes:
         raise InputError(
@@ -114,7 +121,8 @@ def _classes(class_sizes: Array, how: options.Classes, rng: np.random.Generator)
     places = np.lexsort((rng.random(room.sum()), ranks(room)))[: clients * each]
     holders = np.bincount(_repeat_indices(room)[places])
     # Taking the classes that lack most holders never leaves a later client without enough different ones.
-    lacking, chosen = holders.copy(), np.empty((clients, each), np.int64)
+    lacking = holders.copy()
+    chosen = np.empty((clients, each), np.int64)
     for client in rng.permutation(clients):
         chosen[client] = np.argsort(rng.random(classes) - lacking)[:each]
         lacking[chosen[client]] -= 1
@@ -123,9 +131,11 @@ def _classes(class_sizes: Array, how: options.Classes, rng: np.random.Generator)
 
 
 def _dirichlet(class_sizes: Array, how: options.Dirichlet, rng: np.random.Generator) -> Array:
-    sizes, dealt = np.zeros(how.clients, np.int64), []
+    sizes = np.zeros(how.clients, np.int64)
+    dealt = []
+    full_size = class_sizes.sum() / how.clients if how.balanced else np.inf
     for size in class_sizes:
-        takers = np.flatnonzero(sizes < (class_sizes.sum() / how.clients if how.balanced else np.inf))
+        takers = np.flatnonzero(sizes < full_size)
         counts = rng.multinomial(size, rng.dirichlet(np.full(len(takers), how.alpha)))
         sizes[takers] += counts
         dealt.append(np.repeat(takers, counts))
@@ -133,5 +143,6 @@ def _dirichlet(class_sizes: Array, how: options.Dirichlet, rng: np.random.Genera
     # Redrawing until no client is too small may never end, so the largest clients each give up examples.
     short = _repeat_indices(np.maximum(how.min_examples - sizes, 0))
     by_client = np.lexsort((rng.random(len(owners)), owners))
-    owners[by_client[np.argsort(-ranks(sizes), kind="stable")[: len(short)]]] = short
+    given_up = np.argsort(-ranks(sizes), kind="stable")[: len(short)]
+    owners[by_client[given_up]] = short
     return owners

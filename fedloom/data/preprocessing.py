@@ -21,7 +21,8 @@ def preprocessor(preprocessing: dict[str, Any], spec: Spec, divisor: float) -> C
     Tables are a DataFrame, or a dict of columns. Images are paths, PIL images, or arrays: integers
     count to 255 and floats to 1. Text is strings, of which the last window is kept.
     """
-    encode, normalization = _encoder(preprocessing, spec, divisor), normalization_of(preprocessing)
+    encode = _encoder(preprocessing, spec, divisor)
+    normalization = normalization_of(preprocessing)
     if normalization is None:
         return encode
     return lambda raw: (encode(raw) - normalization.mean) / normalization.std
@@ -78,7 +79,8 @@ def _images(shape: tuple[int, ...], raw: Any) -> Array:
 
 
 def _text(encode: Callable[[str], Array], spec: Spec, padding: int | None, raw: Any) -> Array:
-    rows = [encode(normalize("NFC", text))[-spec.input_shape[0] :] for text in ([raw] if isinstance(raw, str) else raw)]
+    texts = [raw] if isinstance(raw, str) else raw
+    rows = [encode(normalize("NFC", text))[-spec.input_shape[0] :] for text in texts]
     if padding is not None:
         rows = [np.concatenate([np.full(spec.input_shape[0] - len(row), padding), row]) for row in rows]
     lengths = sorted({len(row) for row in rows})
@@ -109,14 +111,17 @@ def _tabular(features: list[dict[str, Any]], raw: Any) -> Array:
     from fedloom.data.tabular.encoding import Encoder
 
     names = [feature["name"] for feature in features]
-    texts, columns = dict(zip(names, _cells(raw, names), strict=True)), []
+    texts = dict(zip(names, _cells(raw, names), strict=True))
+    columns = []
     for feature, (name, cells) in zip(features, texts.items(), strict=True):
         if "categories" in feature:
             columns.append(np.arange(len(cells)))
             continue
         # 1,234 may be either of two numbers, so no comma is read here.
         numbers = numbers_of(pa.array([cell.replace(",", "?") for cell in cells], pa.string()), ".")
-        for row in np.flatnonzero(np.isinf(numbers))[:1]:
+        invalid = np.flatnonzero(np.isinf(numbers))
+        if len(invalid):
+            row = invalid[0]
             raise InputError(f"Row {row} of '{name}' is {cells[row]!r}. Give a number, with a decimal point.")
         columns.append(numbers)
     return Encoder(features, texts)(np.column_stack(columns))

@@ -39,15 +39,20 @@ class Spec:
     multi_label: a model returns logits [n, outputs], and the stored targets are 0 or 1 for each label [n, outputs].
     regression: a model's outputs and the stored targets are floats [n, outputs].
     next_token: a model returns logits [n, length, outputs], and the stored targets are token ids [n, length].
+
+    Attributes:
+        input_shape: The shape of one row's input.
+        outputs: The number of classes, labels, quantities or tokens.
+        task: The name of the kind of task.
+        vocabulary: How many ids there are, where the inputs are integer ids.
+        target_form: How the user gave the targets. A model does not depend on it.
     """
 
     input_shape: tuple[int, ...]
     outputs: int
     task: TaskType
     vocabulary: int | None = None
-    """How many ids there are, where the inputs are integer ids."""
     target_form: TargetForm = field(default=TargetForm(), compare=False, repr=False)
-    """How the user gave the targets. A model does not depend on it."""
 
     @property
     def kind(self) -> Kind:
@@ -113,7 +118,7 @@ class Shards:
     server: Split | None = None
     """The server's own rows, which no client has."""
     server_is_labelled: bool = True
-    """If not, their targets are −100, or NaN where they are no classes."""
+    """Whether the server's rows have labels. If not, their targets are the kind's `hidden_target`."""
 
     @property
     def clients(self) -> int:
@@ -135,7 +140,8 @@ def open_shards(url: str) -> Shards:
     """Memory-map the shards at `url`. Those on S3 are copied to this machine once."""
     if url.endswith(_UNSEEN_SUFFIX):
         return cast(Shards, open_shards(url.removesuffix(_UNSEEN_SUFFIX)).unseen)
-    store, folder = Store(url), local_folder(url)
+    store = Store(url)
+    folder = local_folder(url)
     if not is_complete(folder):
         if store.is_local or not store.exists(MANIFEST):
             raise InputError(f"The shards at {url} are missing or damaged. Running the experiment remakes them.")
@@ -165,10 +171,12 @@ def open_shards(url: str) -> Shards:
         )
 
     has_unseen = UNSEEN_PREFIX + CLIENT_NAMES in manifest["sizes"]
-    shards = group("", "", group(UNSEEN_PREFIX, _UNSEEN_SUFFIX, None) if has_unseen else None)
+    unseen = group(UNSEEN_PREFIX, _UNSEEN_SUFFIX, None) if has_unseen else None
+    shards = group("", "", unseen)
     if "server_is_labelled" not in manifest:
         return shards
-    x, y = (_read_rows(folder / f"{SERVER}_{name}.npy") for name in "xy")
+    x = _read_rows(folder / f"{SERVER}_x.npy")
+    y = _read_rows(folder / f"{SERVER}_y.npy")
     return replace(shards, server=Split(x, y, np.array([0, len(y)])), server_is_labelled=manifest["server_is_labelled"])
 
 
@@ -178,7 +186,8 @@ def write_texts(path: Path, texts: Array) -> None:
 
 
 def _read_rows(path: Path) -> Array:
-    if (texts := path.with_suffix(".json")).exists():
+    texts = path.with_suffix(".json")
+    if texts.exists():
         return ragged(json.loads(texts.read_bytes()))
     # A plain view, since indexing a np.memmap is several times slower.
     return np.asarray(np.load(path, mmap_mode="r"))

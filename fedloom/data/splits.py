@@ -63,7 +63,7 @@ class Splits:
     names: Sequence[str]
     """The clients' names, if they have any."""
     of_the_server: Array | None = None
-    """The training rows that the server has drawn. The splits of some clients, and samples, do not say."""
+    """The training rows that the server has drawn. It is None in what `only` and `sample` return."""
 
     def __iter__(self) -> Iterator[ClientRows]:
         return iter((self.train, self.validation, self.test))
@@ -86,17 +86,23 @@ class Splits:
 
 
 def partition_of(data: DataOptions, dataset: Dataset) -> Partition:
+    """The partition that the options name, or else the default for this data. Raises InputError if it cannot apply."""
     has_users = dataset.train.users is not None
-    how = data.partition or (
-        Natural() if has_users else Iid(clients=min(Iid().clients, max(1, len(dataset.train) // 10)))
-    )
+    how: Partition
+    if data.partition:
+        how = data.partition
+    elif has_users:
+        how = Natural()
+    else:
+        how = Iid(clients=min(Iid().clients, max(1, len(dataset.train) // 10)))
     if isinstance(how, Natural) and not has_users:
         raise InputError(f"data.partition: natural needs users, and this {data.source.type} source has none. Use iid.")
     has_labels = dataset.kind.has_one_class or dataset.train.groups is not None
     if not has_labels and not isinstance(how, (Natural, Listed, *BY_SIZE)):
+        other_fix = ", or give partition_column" if data.source.type == "instructions" else ""
         raise InputError(
             f"data.partition: {how.type} needs classes, one per row, but the task is {dataset.task}. "
-            f"Use iid, zipf or quantity{', or give partition_column' * (data.source.type == 'instructions')}."
+            f"Use iid, zipf or quantity{other_fix}."
         )
     return how
 
@@ -107,7 +113,9 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
     natural = isinstance(how, Natural)
     if data.test_set == "resplit" and dataset.test is not None:
         dataset = replace(dataset, train=_joined(dataset.train, dataset.test, natural), test=None)
-    source, names, listed = dataset.train, dataset.user_names if natural else (), None
+    source = dataset.train
+    names = dataset.user_names if natural else ()
+    listed = None
     if isinstance(how, Listed):
         names, listed = listed_partition(how, source.y, seed)
 
@@ -115,11 +123,16 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
         if listed is not None:
             rows = rows[listed[rows] >= 0]
             split = ClientRows.of(source, rows, listed[rows], len(names))
-            for client in np.flatnonzero(split.sizes == 0)[:1]:
-                raise InputError(f"data.partition: all rows of {names[client]!r} are held out. List more.")
+            empty = np.flatnonzero(split.sizes == 0)
+            if len(empty):
+                raise InputError(f"data.partition: all rows of {names[empty[0]]!r} are held out. List more.")
             return split
-        labels = source.y[rows] if dataset.kind.has_one_class else rows
-        labels = labels if source.groups is None else source.groups[rows]
+        if source.groups is not None:
+            labels = source.groups[rows]
+        elif dataset.kind.has_one_class:
+            labels = source.y[rows]
+        else:
+            labels = rows  # The partition then uses only their number.
         owners = partition(how, labels, stream(seed, "partition"))
         return ClientRows.of(source, rows, owners, owners.max() + 1)
 
@@ -132,7 +145,8 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
         strays, everything = np.split(everything, [np.count_nonzero(source.users < 0)])
         train = ClientRows.of(source, everything, source.users[everything], source.users.max() + 1)
     else:
-        strays, train = everything[:0], partitioned(everything)
+        strays = everything[:0]
+        train = partitioned(everything)
 
     if dataset.test is None:
         train, test = _hold_out(train, data.test_split, dataset.overlap, stream(seed, "test split"))
@@ -144,9 +158,8 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
 
     if dataset.overlap and not natural:
         train = partitioned(train.rows)
-        validation, test = (
-            ClientRows.of(each.source, each.rows, None, len(train.sizes)) for each in (validation, test)
-        )
+        validation = ClientRows.of(validation.source, validation.rows, None, len(train.sizes))
+        test = ClientRows.of(test.source, test.rows, None, len(train.sizes))
     if data.test_set == "matched" and not test.sizes.any():
         test = _matched(test, train, dataset.kind, stream(seed, "matched test set"))
     return Splits(train, validation, test, names, of_the_server)
@@ -154,7 +167,8 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
 
 def draw_unseen(data: DataOptions, splits: Splits, seed: int) -> Array:
     """A mask of the clients that are kept out of training."""
-    clients, test = len(splits.train.sizes), splits.test
+    clients = len(splits.train.sizes)
+    test = splits.test
     count = ceil_of(data.unseen_clients, clients)
     if count == clients:
         raise InputError(
@@ -241,5 +255,6 @@ def _shares(fraction: float, sizes: Array) -> Array:
 
 def _random_ranks(sizes: Array, rng: np.random.Generator) -> Array:
     """Each row's place in a random order of its group, for groups of these sizes laid end to end."""
-    groups, shuffled = np.repeat(np.arange(len(sizes)), sizes), rng.permutation(sizes.sum())
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    shuffled = rng.permutation(sizes.sum())
     return ranks(sizes)[np.argsort(shuffled[np.argsort(groups[shuffled], kind="stable")])]

@@ -66,7 +66,10 @@ class HuggingFaceTokenizer:
 
 
 def _in_version_1(definition: str) -> str:
-    """A tokenizer.json of version 2 as one that encodes alike. transformers needs a library too old for those."""
+    """A tokenizer.json in version 1 that encodes as this one does.
+
+    transformers pins a release of the tokenizers library that cannot read version 2.
+    """
     tree = json.loads(definition)
     if tree.get("version") != "2.0":
         return definition
@@ -83,7 +86,8 @@ def _in_version_1(definition: str) -> str:
 
     # Version 2 has the marking of spaces, and the mapping of bytes, outside its pre-tokenizer.
     steps = [older(tree["pre_tokenizer"])] if tree.get("pre_tokenizer") else []
-    if spaces := tree.pop("piece_normalizer", None):
+    spaces = tree.pop("piece_normalizer", None)
+    if spaces:
         if spaces["type"] != "Metaspace":
             raise ValueError(f"its piece_normalizer, {spaces['type']}, is unknown")
         marks = {"type": "Metaspace", "replacement": spaces["replacement"], "prepend_scheme": spaces["prepend"]}

@@ -35,6 +35,7 @@ _BLOCK_BYTES = 2**22
 
 
 def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -> None:
+    """Split a data set among the clients, and write it into a folder. The manifest comes last."""
     splits = assign_rows(data, dataset, seed)
     if splits.test.source is dataset.test and data.uses("test_split"):
         raise InputError(
@@ -111,7 +112,9 @@ def _incomplete(dataset: Dataset, splits: Splits) -> Iterator[Incomplete]:
     if not isinstance(dataset.encoding, Encoding):  # A table's encoding fills its missing values in.
         return
     for name, split in zip(SPLITS, splits, strict=True):
-        for row in np.flatnonzero(split.source.incomplete()[split.rows])[:1].tolist():
+        found = np.flatnonzero(split.source.incomplete()[split.rows])
+        if len(found):
+            row = int(found[0])
             part = "test" if split.source is dataset.test else "training"
             yield Incomplete(name, row, f"Row {split.rows[row]:,} of the source's {part} data")
 
@@ -160,7 +163,7 @@ def _write_rows(path: Path, array: Array, rows: Array, encode: Callable[[Array],
 
 
 def _blocks(array: Array, rows: Array, encode: Callable[[Array], Array], block_bytes: int) -> Iterator[Array]:
-    """encode(array[rows]) a block at a time, so that no second copy is held."""
+    """Yield `encode(array[rows])` a block at a time, so that no second copy is held."""
     step = max(1, block_bytes // max(encode(array[:1]).nbytes, array[:1].nbytes, 1))
     return (encode(array[rows[start : start + step]]) for start in range(0, len(rows), step))
 
@@ -168,7 +171,8 @@ def _blocks(array: Array, rows: Array, encode: Callable[[Array], Array], block_b
 def _unlisted_notes(data: DataOptions, dataset: Dataset, splits: Splits) -> Iterator[str]:
     if isinstance(data.partition, Listed) and not dataset.overlap:
         source = splits.train.source
-        if unlisted := len(source) - sum(len(split.rows) for split in splits if split.source is source):
+        unlisted = len(source) - sum(len(split.rows) for split in splits if split.source is source)
+        if unlisted:
             yield f"The partition lists no client for {unlisted:,} of the {len(source):,} rows."
 
 
@@ -176,7 +180,8 @@ def _split_notes(
     data: DataOptions, dataset: Dataset, train: ClientRows, validation: ClientRows, test: ClientRows
 ) -> Iterator[str]:
     by_client = test.source.users is not None and isinstance(partition_of(data, dataset), Natural)
-    if (by_client or data.test_set == "matched") and (strays := len(test.rows) - test.sizes.sum()):
+    strays = len(test.rows) - test.sizes.sum()
+    if strays and (by_client or data.test_set == "matched"):
         yield f"Only the pooled metrics include the {plural(strays, 'test row')} of no training client."
     kept = len(train.rows)
     for name, split, fraction in ("validation", validation, data.validation_split), ("test", test, data.test_split):

@@ -61,12 +61,13 @@ def dataset_of(data: Data, task_option: str = "Data(task=…)") -> Dataset:
             raise InvalidData("scale_pixels needs x as integers from 0 to 255, and no vocabulary")
         parts = [replace(rows, x=rows.x.astype(np.uint8, copy=False)) for rows in parts]
     elif vocabulary is not None:
-        _check_ids(
-            [rows.x for rows in parts] + [rows.y[rows.y != IGNORED] for rows in parts if task == "next_token"],
-            vocabulary,
-        )
+        ids = [rows.x for rows in parts]
+        if task == "next_token":
+            ids += [rows.y[rows.y != IGNORED] for rows in parts]
+        _check_ids(ids, vocabulary)
     else:
-        notes += _pixel_notes(parts[0].x) if data.scale_pixels is None else []
+        if data.scale_pixels is None:
+            notes += _pixel_notes(parts[0].x)
         parts = [rows if rows.x.dtype == np.uint8 else replace(rows, x=_floats(rows.x)) for rows in parts]
 
     names, parts = _users(parts, data)
@@ -85,10 +86,16 @@ def dataset_of(data: Data, task_option: str = "Data(task=…)") -> Dataset:
 
 def dataset_of_source(source: ArraySource | HuggingFace, data: Data, where: str) -> Dataset:
     """Check and convert arrays from a file, with the source's options in place of the fields of `Data`."""
-    x, notes, scale_pixels = data.train[0], [], source.scale_pixels
+    x = data.train[0]
+    notes = []
+    scale_pixels = source.scale_pixels
     vocabulary = data.vocabulary or source.vocabulary
-    if scale_pixels is None and (scale_pixels := x.dtype == np.uint8 and x.ndim > 2 and not vocabulary):
-        notes.append("The inputs are taken as pixels, and divided by 255. data.source.scale_pixels can say otherwise.")
+    if scale_pixels is None:
+        scale_pixels = x.dtype == np.uint8 and x.ndim > 2 and not vocabulary
+        if scale_pixels:
+            notes.append(
+                "The inputs are taken as pixels, and divided by 255. data.source.scale_pixels can say otherwise."
+            )
     data = replace(data, task=data.task or source.task, vocabulary=vocabulary, scale_pixels=scale_pixels)
     try:
         dataset = dataset_of(data, "data.source.task")
@@ -130,7 +137,9 @@ def _dense(value: Any, name: str) -> Any:
     if not is_tensor:
         return value
     # NumPy has no bfloat16 or float8.
-    return (value.float() if str(value.dtype).startswith(("torch.bfloat", "torch.float8")) else value).detach().cpu()
+    if str(value.dtype).startswith(("torch.bfloat", "torch.float8")):
+        value = value.float()
+    return value.detach().cpu()
 
 
 def _rows(pair: Any, name: str) -> Rows:
@@ -138,7 +147,8 @@ def _rows(pair: Any, name: str) -> Rows:
         raise InvalidData(f"{name} is a Hugging Face data set. Call its save_to_disk, and use a huggingface source")
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InvalidData(f"{name} must be a pair (x, y) of arrays, or a torch Dataset, not {type(pair).__name__}")
-    x, y = array_of(pair[0], f"{name} x"), array_of(pair[1], f"{name} y")
+    x = array_of(pair[0], f"{name} x")
+    y = array_of(pair[1], f"{name} y")
     if len(x) != len(y):
         raise InvalidData(f"{name} has {len(x):,} rows of x but {len(y):,} of y")
     if x.dtype.kind == "U":
@@ -190,7 +200,9 @@ def _users(parts: list[Rows], data: Data) -> tuple[list[str], list[Rows]]:
     parts = list(parts)
     for index, ids in enumerate(given):
         parts[index] = replace(parts[index], users=np.array([numbers.get(each, -1) for each in ids], np.int64))
-    return [] if is_counted else list(map(str, names)), parts
+    if is_counted:
+        return [], parts
+    return list(map(str, names)), parts
 
 
 def _ids(clients: Any, name: str, rows: int) -> list[Any]:

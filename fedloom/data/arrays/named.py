@@ -30,10 +30,10 @@ class StoredArray:
 
     file: File
     key: str
-    """Its name, after those of its groups, with slashes between."""
+    """The array's name, after those of its groups, with slashes between."""
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    """For text, it is object."""
+    """The array's dtype, which is `object` for text."""
     read_into: Callable[[Array], None]
 
     def __str__(self) -> str:
@@ -55,13 +55,15 @@ def read_named_arrays(
 
     fields: dict[str, Any] = {}
     for split, clients in ("train", "clients"), ("test", "test_clients"):
-        if holders := parts[split]:
+        holders = parts[split]
+        if holders:
             fields[split] = _joined(holders.values(), "input_key"), _joined(holders.values(), "output_key")
             if source.client_key and all("client_key" in part for part in holders.values()):
                 fields[clients] = _joined(holders.values(), "client_key").reshape(-1)
             elif not source.client_key and len(parts["train"]) > 1:
                 fields[clients] = np.repeat(list(holders), [part["input_key"].shape[0] for part in holders.values()])
-    x, y = every[0]["input_key"].key, every[0]["output_key"].key
+    x = every[0]["input_key"].key
+    y = every[0]["output_key"].key
     dataset = dataset_of_source(
         source, Data(**fields, labels=source.labels), f"{source.path}, where x is '{x}' and y is '{y}'"
     )
@@ -81,7 +83,8 @@ def _find_parts(
         # One file is the data, whatever it is called.
         named = split_in(_stem(file)) if len(fetched.files) > 1 else None
         places = [_split_and_group(array.key) for array in arrays]
-        is_tested, has_test = file in fetched.test_files, any(split == "test" for split, _ in places)
+        is_tested = file in fetched.test_files
+        has_test = any(split == "test" for split, _ in places)
         for array, (split, group) in zip(arrays, places, strict=True):
             if is_tested:
                 split = "test" if split == "test" or not has_test else "unused"
@@ -95,21 +98,27 @@ def _find_parts(
     for (split, holder), arrays in found.items():
         part = _roles(source, arrays) if split in parts else {}
         if part:
-            for option in "input_key", "output_key", *["client_key"] * bool(source.client_key and split == "train"):
+            needed = ["input_key", "output_key"]
+            if source.client_key and split == "train":
+                needed.append("client_key")
+            for option in needed:
                 if option not in part:
                     raise _not_found(source, option, arrays)
             parts[split][holder] = part
         unread += [array for array in arrays if array not in part.values()]
     if not parts["train"]:
         raise _not_found(source, "input_key", unread)
-    if empty := [part["input_key"] for part in parts["train"].values() if part["input_key"].shape[:1] == (0,)]:
+    empty = [part["input_key"] for part in parts["train"].values() if part["input_key"].shape[:1] == (0,)]
+    if empty:
         raise InputError(f"{empty[0]} has no rows. Remove it.")
     if unread:
         names = dict.fromkeys(f"{array.file.name}: {array.key}" if by_file else array.key for array in unread)
-        hint = " Validation rows come from data.validation_split." * any(split == "validation" for split, _ in found)
+        has_validation = any(split == "validation" for split, _ in found)
+        hint = " Validation rows come from data.validation_split." if has_validation else ""
         notes.append(f"These arrays are not used: {first_few(names)}.{hint}")
-    if tested := [part["input_key"] for part in parts["test"].values()]:
-        notes += [] if fetched.test_files else [f"The test rows are those of {first_few(tested, 1)}."]
+    tested = [part["input_key"] for part in parts["test"].values()]
+    if tested and not fetched.test_files:
+        notes.append(f"The test rows are those of {first_few(tested, 1)}.")
     return parts
 
 
@@ -136,7 +145,8 @@ def _roles(source: ArraySource, arrays: list[StoredArray]) -> Part:
         return without_splits(key.rpartition("/")[2])
 
     part = {}
-    given = {option: bare(key) for option in _USUAL_NAMES if (key := getattr(source, option))}
+    keys = {option: getattr(source, option) for option in _USUAL_NAMES}
+    given = {option: bare(key) for option, key in keys.items() if key}
     for option, usual in _USUAL_NAMES.items():
         wanted = {given[option]} if option in given else {(name,) for name in usual.split()} - {*given.values()}
         matching = [array for array in arrays if bare(array.key) in wanted]
@@ -150,7 +160,8 @@ def _roles(source: ArraySource, arrays: list[StoredArray]) -> Part:
 
 
 def _not_found(source: ArraySource, option: str, arrays: list[StoredArray]) -> InputError:
-    key, what = getattr(source, option), option.removesuffix("_key")
+    key = getattr(source, option)
+    what = option.removesuffix("_key")
     problem = f"has no array '{key}'" if key else f"does not show which is the training {what}"
     names = first_few((array.key for array in arrays), 12)
     return InputError(f"data.source.{option}: {arrays[0].file} {problem}. Choose from: {names}.")
@@ -159,7 +170,8 @@ def _not_found(source: ArraySource, option: str, arrays: list[StoredArray]) -> I
 def _check_alike(parts: list[Part]) -> None:
     for part in parts:
         for option, array in part.items():
-            first, x = parts[0][option], part["input_key"]
+            first = parts[0][option]
+            x = part["input_key"]
             if not array.shape or array.dtype.kind not in "biufO":
                 raise InputError(f"{array} is {array.dtype} of shape {array.shape}, not rows of numbers or text.")
             if array.shape[0] != x.shape[0]:
@@ -183,7 +195,9 @@ def _check_sizes(arrays: list[StoredArray]) -> None:
 def _kind(array: StoredArray, option: str) -> str:
     """An array's kind of values, on which all parts must agree: bytes among floats are probably unscaled pixels."""
     if option == "input_key":
-        return "bytes" if array.dtype == np.uint8 else "text" if array.dtype.kind == "O" else "numbers"
+        if array.dtype == np.uint8:
+            return "bytes"
+        return "text" if array.dtype.kind == "O" else "numbers"
     return "integers" if array.dtype.kind in "biu" else array.dtype.kind
 
 
@@ -195,7 +209,8 @@ def _joined(parts: Iterable[Part], option: str) -> Array:
     if option == "client_key" and dtype.kind == "f" and arrays[0].dtype.kind in "iu":
         # Signed and unsigned ids have no integer type in common, and floats would merge large ones.
         return np.concatenate([_joined([{option: array}], option).astype(object) for array in arrays])
-    joined, start = np.empty((sum(array.shape[0] for array in arrays), *arrays[0].shape[1:]), dtype), 0
+    joined = np.empty((sum(array.shape[0] for array in arrays), *arrays[0].shape[1:]), dtype)
+    start = 0
     for array in arrays:
         if math.prod(array.shape):
             with np.errstate(over="ignore"):  # What is not finite is checked against the model.

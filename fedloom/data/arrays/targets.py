@@ -146,8 +146,9 @@ def _undeclared(label: object) -> InvalidData:
 
 
 def _without_signs(parts: list[Rows]) -> list[Rows]:
-    for other in parts[-1].y[np.abs(parts[-1].y) != 1][:1]:
-        raise InvalidData(f"y holds only -1 and 1 in train, but {other:g} in test. For a quantity, set the task")
+    others = parts[-1].y[np.abs(parts[-1].y) != 1]
+    if len(others):
+        raise InvalidData(f"y holds only -1 and 1 in train, but {others[0]:g} in test. For a quantity, set the task")
     return [replace(rows, y=(rows.y > 0).astype(np.int64)) for rows in parts]
 
 

@@ -31,8 +31,10 @@ def read_datasets(data: Data, seed: int) -> tuple[Data, bool]:
     kinds = set()
     with _seeded(seed):
         for split, clients in ("train", "clients"), ("test", "test_clients"):
-            given, examples = getattr(data, split), _Examples()
-            if datasets := _by_client(given):
+            given = getattr(data, split)
+            examples = _Examples()
+            datasets = _by_client(given)
+            if datasets:
                 if getattr(data, clients) is not None:
                     raise InvalidData(f"{split} has a Dataset for each client, so leave out {clients}")
                 sizes = [examples.add(dataset, f"{split}[{name!r}]") for name, dataset in datasets.items()]
@@ -101,7 +103,8 @@ class _Examples:
         """Read a Dataset, and return how many examples it has."""
         from torch.utils.data import IterableDataset
 
-        before, length = self.x.rows, len(dataset) if hasattr(dataset, "__len__") else 0
+        before = self.x.rows
+        length = len(dataset) if hasattr(dataset, "__len__") else 0
         if isinstance(dataset, IterableDataset):
             items = iter(dataset)
         elif hasattr(dataset, "__len__"):
@@ -128,15 +131,19 @@ class _Examples:
         x, y = item
         if isinstance(x, Image.Image):
             try:
-                x, self.are_pictures = pixels_of(x, shape_of(x)), True
+                x = pixels_of(x, shape_of(x))
+                self.are_pictures = True
             except UnreadableImage as cause:
                 raise InvalidData(f"the image in {where} has {cause}") from None
-        x, y = array_of(x, f"x in {where}", is_row=True), array_of(y, f"y in {where}", is_row=True)
+        x = array_of(x, f"x in {where}", is_row=True)
+        y = array_of(y, f"y in {where}", is_row=True)
         if x.dtype.kind == "U":
             raise InvalidData(f"x in {where} holds strings. Turn them into numbers")
         for part, value in ("x", x), ("y", y):
-            form = "text" if value.dtype.kind == "U" else value.dtype.type.__name__, value.shape[1:]
-            if (first := self._first.setdefault(part, form)) != form:
+            type_name = "text" if value.dtype.kind == "U" else value.dtype.type.__name__
+            form = (type_name, value.shape[1:])
+            first = self._first.setdefault(part, form)
+            if first != form:
                 raise InvalidData(
                     f"{part} in {where} is {form[0]} of shape {form[1]}, but the first is {first[0]} of shape "
                     f"{first[1]}. Make them alike"

@@ -20,14 +20,17 @@ from fedloom.data.io import limits
 
 
 def kind_of(feature: Any) -> str:
-    """One of image, class, classes, array, text and number, or else the feature's own name for itself."""
+    """A column's kind: image, class, classes, array, text or number, or else the name of the feature's type."""
     name = type(feature).__name__
     if name in ("List", "LargeList"):
         inner = kind_of(feature.feature)
-        return "classes" if inner == "class" else "array" if inner in ("array", "number") else f"list of {inner}"
+        if inner == "class":
+            return "classes"
+        return "array" if inner in ("array", "number") else f"list of {inner}"
     if name == "Value":
-        is_number = feature.dtype.startswith(("int", "uint", "float", "double", "bool"))
-        return "number" if is_number else "text" if "string" in feature.dtype else str(feature.dtype)
+        if feature.dtype.startswith(("int", "uint", "float", "double", "bool")):
+            return "number"
+        return "text" if "string" in feature.dtype else str(feature.dtype)
     return "array" if name.startswith("Array") else {"Image": "image", "ClassLabel": "class"}.get(name, name)
 
 
@@ -50,14 +53,17 @@ def _missing(split: SavedSplit, row: int, column: str) -> InputError:
 
 def read_values(split: SavedSplit, column: str, as_input: bool = False) -> Array:
     """A column of numbers, strings or class numbers, or of nested lists of numbers that all have one shape."""
-    rows, strings = ArrayBuilder(), dict[str, int]()
+    rows = ArrayBuilder()
+    strings: dict[str, int] = {}
     for start, values in _chunks(split, column):
-        count, shape = len(values), list[int]()
+        count = len(values)
+        shape: list[int] = []
         while hasattr(values.type, "value_field"):
             lengths = pc.list_value_length(values).fill_null(0).to_numpy()
             length = rows.empty.shape[1 + len(shape)] if rows.rows else int(lengths[0])
-            for at in np.flatnonzero((lengths != length) | (lengths == 0))[:1]:
-                row = start + int(at) // math.prod(shape)
+            is_wrong = (lengths != length) | (lengths == 0)
+            if is_wrong.any():
+                row = start + int(is_wrong.argmax()) // math.prod(shape)
                 raise InputError(f"{split.locate(row)}: '{column}' is empty, or not of the first row's shape. Pad it.")
             values = values.flatten()
             shape.append(length)
@@ -74,14 +80,17 @@ def read_values(split: SavedSplit, column: str, as_input: bool = False) -> Array
 
 def read_classes(split: SavedSplit, column: str) -> Array:
     y = read_values(split, column)
-    for row in np.flatnonzero((y < 0) | (y >= len(split.features[column].names)))[:1]:
-        raise _no_class(split, int(row), column, y[row])
+    is_outside = (y < 0) | (y >= len(split.features[column].names))
+    if is_outside.any():
+        row = int(is_outside.argmax())
+        raise _no_class(split, row, column, y[row])
     return y
 
 
 def read_class_lists(split: SavedSplit, column: str) -> Array:
-    """A 0 or a 1 for each row and class."""
-    classes, rows = len(split.features[column].feature.names), ArrayBuilder()
+    """A column of lists of classes, as a 0 or a 1 for each row and class."""
+    classes = len(split.features[column].feature.names)
+    rows = ArrayBuilder()
     for start, values in _chunks(split, column):
         flags = np.zeros((len(values), classes), np.uint8)
         for at, listed in enumerate(values.to_pylist()):
@@ -107,7 +116,10 @@ def read_texts(split: SavedSplit, column: str) -> Iterator[str]:
 def read_images(
     splits: list[SavedSplit], column: str, rows: list[int], size: tuple[int, int] | None, channels: int = 1
 ) -> list[Array]:
-    """Each split's images, grey if all are. `rows` is how many each has. Without a `size`, they must all have one."""
+    """Each split's images, in grey if all of them are grey.
+
+    `rows` says how many each split has. Without a `size` to resize them to, they must all be of one size.
+    """
     arrays: list[Array] = []
     for split, count in zip(splits, rows, strict=True):
         cells = (cell for _, values in _chunks(split, column) for cell in values.to_pylist())

@@ -52,7 +52,8 @@ class SavedSplit:
 
     def batches(self, columns: list[str], rows: int = _BATCH_ROWS) -> Iterator[pa.RecordBatch]:
         for file in self.files:
-            packed, unpacked = file.path.stat().st_size, 0
+            packed = file.path.stat().st_size
+            unpacked = 0
             with _reader(file, columns) as (_, batches):
                 for batch in batches:
                     unpacked += max(batch.nbytes, len(batch))
@@ -96,7 +97,9 @@ def choose_splits(source: HuggingFace, files: tuple[File, ...], notes: list[str]
         found = {"train": found[""]}
     held_out = (name for kind in ("test", "validation") for name in found if split_in(name) == kind)
     test_on = source.test_on or next((name for name in held_out if name != source.train_on), None)
-    chosen = {"train_on": source.train_on} | ({"test_on": test_on} if test_on else {})
+    chosen = {"train_on": source.train_on}
+    if test_on:
+        chosen["test_on"] = test_on
     for option, name in chosen.items():
         if name not in found:
             raise InputError(f"data.source.{option}: {origin} has no split '{name}'. {suggestion(name, found)}")
@@ -104,14 +107,16 @@ def choose_splits(source: HuggingFace, files: tuple[File, ...], notes: list[str]
         raise InputError(f"data.source.test_on: '{test_on}' is trained on. Remove the option, or name another split.")
     if test_on not in (None, "test", source.test_on):
         notes.append(f"The test rows are the split '{test_on}'.")
-    if unused := [name for name in found if name not in chosen.values()]:
+    unused = [name for name in found if name not in chosen.values()]
+    if unused:
         notes.append(f"These splits are not used: {first_few(unused)}.")
     return [SavedSplit(name, found[name], origin) for name in chosen.values()]
 
 
 def _saved_to_disk(files: tuple[File, ...]) -> dict[str, list[File]]:
     """Each split's files, as its state.json lists them. Any others are left from an earlier save, or from `map`."""
-    by_name, found = {PurePosixPath(file.name): file for file in files}, {}
+    by_name = {PurePosixPath(file.name): file for file in files}
+    found = {}
 
     def listed(name: PurePosixPath, by: File) -> File:
         if name not in by_name:
@@ -144,7 +149,8 @@ def _by_file_name(files: tuple[File, ...], origin: str) -> dict[str, list[File]]
         found.setdefault(split, []).append(file)
         counts[split] = int(numbered["count"]) if numbered else None
     for split, members in found.items():
-        if len(folders := dict.fromkeys(str(PurePosixPath(file.name).parent) for file in members)) > 1:
+        folders = dict.fromkeys(str(PurePosixPath(file.name).parent) for file in members)
+        if len(folders) > 1:
             raise InputError(f"data.source.config: {origin} has the same split in {first_few(folders)}. Name one.")
         if counts[split] not in (None, len(members)):
             raise InputError(

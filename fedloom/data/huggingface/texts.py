@@ -17,10 +17,12 @@ from fedloom.data.tokens import tokenizer_of
 
 
 class TextColumn:
-    """Turns one column of text into ids, with the same tokenizer for every split."""
+    """One column of text as ids, with the same tokenizer for every split."""
 
     def __init__(self, column: str, train: SavedSplit, tokenizer: File | None, length: int) -> None:
-        self._column, self._length, self._cut = column, length, 0
+        self._column = column
+        self._length = length
+        self._cut = 0
         self.preprocessing: dict[str, Any] = {"type": "text"}
         if tokenizer:
             self.preprocessing["tokenizer"] = decode(tokenizer.read(), tokenizer.origin)
@@ -37,8 +39,10 @@ class TextColumn:
 
     def padded(self, split: SavedSplit, rows: int) -> Array:
         """Each row's last tokens. A short one is padded in front, with an id of its own."""
-        padding = self.preprocessing["padding"] = self._tokenizer.size
-        self.vocabulary, dtype = padding + 1, np.min_scalar_type(padding)
+        padding = self._tokenizer.size
+        self.preprocessing["padding"] = padding
+        self.vocabulary = padding + 1
+        dtype = np.min_scalar_type(padding)
         limits.check_memory(f"The ids of {split}", rows * self._length * dtype.itemsize, "Lower context_length")
         x = np.full((rows, self._length), padding, dtype)
         for row, text in zip(x, read_texts(split, self._column), strict=True):
@@ -49,12 +53,12 @@ class TextColumn:
 
     def windows(self, split: SavedSplit, clients: Array | None) -> tuple[Array, Array, Array | None]:
         """The inputs, the targets and their clients. Each client's rows are joined as the lines of one text."""
-        windows, sizes, pending = ArrayBuilder(), [], dict[object, Array]()
+        windows = ArrayBuilder()
+        sizes = []
+        pending: dict[object, Array] = {}
         for row, text in enumerate(read_texts(split, self._column)):
-            client, ids = (
-                None if clients is None else clients[row],
-                self._tokenizer.encode(text.removesuffix("\n") + "\n"),
-            )
+            client = None if clients is None else clients[row]
+            ids = self._tokenizer.encode(text.removesuffix("\n") + "\n")
             ids = np.concatenate([pending.get(client, ids[:0]), ids])
             sizes.append(max(len(ids) - 1, 0) // self._length)
             if sizes[-1]:
@@ -62,8 +66,14 @@ class TextColumn:
             pending[client] = ids[sizes[-1] * self._length :].copy()
         if not windows.rows:
             raise InputError(f"data.source.context_length: no window of {self._length + 1:,} tokens fits in {split}.")
-        return windows.array()[:, :-1], windows.array()[:, 1:], None if clients is None else np.repeat(clients, sizes)
+        owners = None if clients is None else np.repeat(clients, sizes)
+        return windows.array()[:, :-1], windows.array()[:, 1:], owners
 
     def notes(self) -> list[str]:
-        cut = f"Only the last {self._length:,} tokens of {plural(self._cut, 'text')} are kept."
-        return [f"{cut} See data.source.context_length."] * bool(self._cut) + self._tokenizer.notes()
+        notes = []
+        if self._cut:
+            notes.append(
+                f"Only the last {self._length:,} tokens of {plural(self._cut, 'text')} are kept. "
+                "See data.source.context_length."
+            )
+        return notes + self._tokenizer.notes()

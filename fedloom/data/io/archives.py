@@ -32,7 +32,8 @@ def unpack(archive: File, sha256: str) -> Path:
 
 def _unpack(archive: File, folder: Path) -> None:
     members = _zip_members if archive.name.lower().endswith(".zip") else _tar_members
-    packed, total = archive.path.stat().st_size, 0
+    packed = archive.path.stat().st_size
+    total = 0
     try:
         for files, (name, size, content) in enumerate(members(archive), 1):
             # Read as Windows would, so that backslashes and drive letters are caught everywhere.

@@ -19,8 +19,11 @@ def list_bucket(url: str, option: str) -> list[File]:
     objects = Store(url).find()
     if key in objects:
         return [_file(key.rpartition("/")[2], url, objects[key])]
-    names = {name: path for path in objects if (name := path.removeprefix(f"{key}/")) and name[-1] != "/"}
-    files = [_file(name, f"s3://{path}", objects[path]) for name, path in names.items() if not is_junk(name)]
+    files = []
+    for path, details in objects.items():
+        name = path.removeprefix(f"{key}/")
+        if name and not name.endswith("/") and not is_junk(name):
+            files.append(_file(name, f"s3://{path}", details))
     if not files:
         raise InputError(f"{option}: there is nothing at {url}. Check the bucket and the key.")
     limits.check_listing(url, len(files), max(file.name.count("/") for file in files))
@@ -30,7 +33,8 @@ def list_bucket(url: str, option: str) -> list[File]:
 def copy_to_cache(files: list[File], progress: Progress) -> tuple[File, ...]:
     """Copy those of the files that are on S3 and not yet in the cache, and return them all."""
     missing = [file for file in files if file.path.parent == cache_folder("s3") and not file.path.exists()]
-    pool, done = ThreadPoolExecutor(_THREADS), 0
+    pool = ThreadPoolExecutor(_THREADS)
+    done = 0
     try:
         for size in pool.map(_copy, missing):
             done += size

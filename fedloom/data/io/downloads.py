@@ -49,7 +49,8 @@ def download(urls: list[str], sha256: str | None, option: str, progress: Progres
     bypass_proxy_for_loopback()
     errors: dict[str, Exception] = {}
     for pause_s in PAUSES_S:
-        if remaining := [url for url in urls if not isinstance(errors.get(url), _PermanentError)]:
+        remaining = [url for url in urls if not isinstance(errors.get(url), _PermanentError)]
+        if remaining:
             time.sleep(pause_s)
         for url in remaining:
             try:
@@ -59,7 +60,8 @@ def download(urls: list[str], sha256: str | None, option: str, progress: Progres
             except (ValueError, requests.TooManyRedirects):
                 errors[url] = _PermanentError("is not a valid address")
             except (_PermanentError, requests.RequestException, _WrongChecksum) as error:
-                errors[url] = _TlsError(problem) if (problem := tls_problem(error)) else error
+                problem = tls_problem(error)
+                errors[url] = _TlsError(problem) if problem else error
     causes = "; ".join(f"{url} {_describe(error)}" for url, error in errors.items())
     if not sha256 and type(errors[urls[0]]) is _PermanentError:
         raise InputError(f"{option}: {causes}. Give the address of the file itself, or of an archive.")
@@ -76,7 +78,8 @@ def _retrieve(url: str, sha256: str | None, report: Callable[[int, int | None], 
                 _transfer(url, temporary, None, report)
                 return temporary.replace(folder / sha256_of(temporary))
 
-        path, piece = folder / key, folder / f".{key}.part"
+        path = folder / key
+        piece = folder / f".{key}.part"
         make_folder(folder)
         with FileLock(folder / f".{key}.lock"), turn_at(path, math.inf):
             if path.exists() and (not sha256 or sha256_of(path) == sha256):
@@ -104,7 +107,11 @@ def _size(path: Path) -> int:
 def _transfer(url: str, piece: Path, version: str | None, report: Callable[[int, int | None], None]) -> None:
     """Fetch what `piece` still lacks, or the whole file again if the server offers no less."""
     done = _size(piece)
-    rest = {"Range": f"bytes={done}-"} | ({"If-Range": version} if version else {}) if done else {}
+    rest = {}
+    if done:
+        rest["Range"] = f"bytes={done}-"
+        if version:
+            rest["If-Range"] = version
     with requests.get(url, headers=_HEADERS | rest, timeout=TIMEOUT_S, stream=True) as response:
         status = response.status_code
         resumes = status == 206 and response.headers.get("Content-Range", "").startswith(f"bytes {done}-")
@@ -120,7 +127,9 @@ def _transfer(url: str, piece: Path, version: str | None, report: Callable[[int,
             raise _PermanentError("is a web page")
         # Some servers call a .gz file's compression an encoding, and requests would undo it.
         response.raw.headers.discard("Content-Encoding")
-        done, length = done if resumes else 0, response.headers.get("Content-Length", "")
+        if not resumes:
+            done = 0
+        length = response.headers.get("Content-Length", "")
         total = done + int(length) if length.isdecimal() else None
         with piece.open("ab" if resumes else "wb") as file:
             for chunk in itertools.chain([b""], response.iter_content(_CHUNK_BYTES)):
@@ -133,8 +142,9 @@ def _key_and_version(url: str) -> tuple[str | None, str | None]:
     """A name for the cached copy that is sure to change when the file does, and the header that it rests on, if any."""
     response = requests.head(url, headers=_HEADERS, timeout=TIMEOUT_S, allow_redirects=True)
     headers = response.headers if response.ok else {}
+    version = headers.get("ETag")
     try:
-        if not (version := headers.get("ETag")):
+        if not version:
             # Dates count whole seconds, so a fresh file could change again under the same one.
             age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
             version = headers["Last-Modified"] if age > timedelta(minutes=1) else None

@@ -41,7 +41,7 @@ class File:
     """One of a source's files, on this machine."""
 
     name: str
-    """Its path within the source."""
+    """The file's path within the source."""
     path: Path
     origin: str
     """Where the user knows it to be, for messages."""
@@ -104,7 +104,9 @@ def damaged(file: File | str) -> InputError:
 
 class _GzipReader(io.RawIOBase):
     def __init__(self, packed: io.BufferedReader, origin: str, limit: int) -> None:
-        self._packed, self._origin, self._limit = packed, origin, limit
+        self._packed = packed
+        self._origin = origin
+        self._limit = limit
         self._unpacked = gzip.GzipFile(fileobj=packed)
 
     def readable(self) -> bool:
@@ -189,11 +191,13 @@ def users_by_file(fetched: Fetched) -> tuple[list[str], list[int]]:
         twins = [file for file, stem in zip(fetched.files, stems, strict=True) if stems.count(stem) > 1]
         raise InputError(f"{twins[0]} and {twins[1]} would be two clients of one name. Remove or rename one.")
     # a_test.csv belongs with a_train.csv.
-    bare = Counter(map(without_splits, stems))
-    partners = {words: numbers[stem] for stem in stems if bare[words := without_splits(stem)] == 1}
+    bare = {stem: without_splits(stem) for stem in stems}
+    counts = Counter(bare.values())
+    partners = {words: numbers[stem] for stem, words in bare.items() if counts[words] == 1}
     test_stems = (str(without_gz(file.name).with_suffix("")) for file in fetched.test_files)
     tested = [numbers.get(stem, partners.get(without_splits(stem), -1)) for stem in test_stems]
-    return stems if len(stems) > 1 else [], [*numbers.values(), *tested]
+    names = stems if len(stems) > 1 else []
+    return names, [*numbers.values(), *tested]
 
 
 def cache_folder(kind: str) -> Path:

@@ -45,7 +45,7 @@ class _Forbidden(Exception):
 
 
 class _Dtype:
-    """Stands in for numpy.dtype, whose own state could make raw bytes pass for objects."""
+    """A stand-in for numpy.dtype, whose own state could make raw bytes pass for objects."""
 
     def __init__(self, code: object) -> None:
         self.dtype = np.dtype(text_of(code))
@@ -57,7 +57,7 @@ class _Dtype:
 
 
 class _Array:
-    """Stands in for numpy.ndarray."""
+    """A stand-in for numpy.ndarray."""
 
     value: Any
     """The array or, if it has no axes and holds an object, that object."""

@@ -37,7 +37,12 @@ def read(source: Cifar10 | Cifar100, fetched: Fetched, seed: int) -> Dataset:
     for name in names:
         if name not in files:
             raise InputError(f"data.source.path: {source.path} has no {name}. It must hold {EXPECTED}.")
-    key = "labels" if isinstance(source, Cifar10) else "coarse_labels" if source.coarse else "fine_labels"
+    if isinstance(source, Cifar10):
+        key = "labels"
+    elif source.coarse:
+        key = "coarse_labels"
+    else:
+        key = "fine_labels"
     return Dataset(
         _rows([files[name] for name in names[:-1]], key),
         _rows([files[names[-1]]], key),
@@ -48,10 +53,12 @@ def read(source: Cifar10 | Cifar100, fetched: Fetched, seed: int) -> Dataset:
 
 
 def _rows(files: list[File], key: str) -> Rows:
-    x, y = ArrayBuilder(), []
+    x = ArrayBuilder()
+    y = []
     for file in files:
+        read_batch = _binary_batch if ".bin" in without_gz(file.name).name else _python_batch
         try:
-            images, labels = (_binary_batch if ".bin" in without_gz(file.name).name else _python_batch)(file, key)
+            images, labels = read_batch(file, key)
             if images.dtype != np.uint8 or labels.dtype.kind not in "iu" or labels.shape != images.shape[:1]:
                 raise ValueError
             if labels.min() < 0 or labels.max() >= _CLASSES[key]:
@@ -74,7 +81,8 @@ def _binary_batch(file: File, key: str) -> tuple[Array, Array]:
 
 def _python_batch(file: File, key: str) -> tuple[Array, Array]:
     batch = load_plain_dict(file)
-    images, labels = batch["data"], batch[key]
+    images = batch["data"]
+    labels = batch[key]
     if not isinstance(images, np.ndarray) or images.shape[1:] not in [(3072,), _SHAPE]:
         raise ValueError
     if not isinstance(labels, np.ndarray) and not (isinstance(labels, list) and {*map(type, labels)} == {int}):
@@ -85,9 +93,11 @@ def _python_batch(file: File, key: str) -> tuple[Array, Array]:
 def _label_names(files: dict[str, File], key: str) -> list[str]:
     """The names of CIFAR-100's classes, or their numbers where the file of names is not there."""
     entry = key.removesuffix("s") + "_names"
-    if file := files.get(f"{entry}.txt"):
+    if f"{entry}.txt" in files:
+        file = files[f"{entry}.txt"]
         names = decode(file.read(), file.origin).split()
-    elif file := files.get("meta"):
+    elif "meta" in files:
+        file = files["meta"]
         listed = load_plain_dict(file).get(entry)
         names = [text_of(name) for name in listed if isinstance(name, str | bytes)] if isinstance(listed, list) else []
     else:

@@ -58,7 +58,8 @@ def _arrays_in(file: File) -> list[StoredArray]:
 
 def _read_into(file: File, key: str, out: Array) -> None:
     with _opened(file) as opened:
-        array, where = opened[key], f"'{key}' in {file}"
+        array = opened[key]
+        where = f"'{key}' in {file}"
         if array.is_virtual or array.external:
             raise InputError(f"{where} keeps its values in other files. Save it whole.")
         # HDF5 makes up zeros for what an interrupted program never wrote.

@@ -1,5 +1,6 @@
 """The reader of a Hugging Face data set, which chooses its columns by their features."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -50,10 +51,12 @@ def choose(names: list[str]) -> list[str]:
 
 def read(source: HuggingFace, fetched: Fetched, seed: int) -> Dataset:
     notes: list[str] = []
-    splits = train, *_ = choose_splits(source, fetched.files, notes)
+    splits = choose_splits(source, fetched.files, notes)
+    train = splits[0]
     for option in "input_columns", "output_column", "client_column":
         given = getattr(source, option) or []
-        for name in [given] if isinstance(given, str) else given:
+        names = [given] if isinstance(given, str) else given
+        for name in names:
             if name not in train.features:
                 raise InputError(
                     f"data.source.{option}: {train} has no column '{name}'. {suggestion(name, train.features)}"
@@ -70,7 +73,8 @@ def read(source: HuggingFace, fetched: Fetched, seed: int) -> Dataset:
             raise InputError(f"data.source.{option} cannot change this run: the input is read as {kind}. Remove it.")
     if kind != "table":
         dataset = _of_one_input(source, fetched, splits, inputs[0], output)
-        if unused := [name for name in kinds if name not in (*inputs, output, source.client_column)]:
+        unused = [name for name in kinds if name not in (*inputs, output, source.client_column)]
+        if unused:
             notes.append(f"The input is '{inputs[0]}'. These columns are not used: {first_few(unused)}.")
     else:
         dataset = _of_table(source, splits, inputs, output, kinds)
@@ -118,8 +122,9 @@ def _check_columns(
     used = [*inputs, *filter(None, [output, source.client_column])]
     if len({*used}) < len(used):
         raise InputError(f"data.source: a column is named twice among {', '.join(used)}. Give each one role.")
-    fits = all(kinds[name] in _SCALARS for name in inputs) or [kinds[name] for name in inputs] in (["image"], ["array"])
-    if not inputs or not fits or (not output and [kinds[name] for name in inputs] != ["text"]):
+    input_kinds = [kinds[name] for name in inputs]
+    fits = all(kind in _SCALARS for kind in input_kinds) or input_kinds in (["image"], ["array"])
+    if not inputs or not fits or (not output and input_kinds != ["text"]):
         described = first_few((f"{name} ({kinds[name]})" for name in inputs), 20) or "nothing"
         needed = "one image, array or text, or numbers and categories" if output else "one text"
         raise InputError(f"data.source.input_columns: {splits[0]} offers {described}. Name {needed}.")
@@ -131,7 +136,7 @@ def _check_columns(
             raise InputError(
                 f"data.source.{option}: '{name}' in {splits[0]} is of the kind {kinds[name]}. Name another."
             )
-    for split, name in ((split, name) for split in splits[1:] for name in used):
+    for split, name in itertools.product(splits[1:], used):
         if split.features.get(name) != splits[0].features[name]:
             raise InputError(
                 f"{split} has no column '{name}' of the type and the classes that '{splits[0].name}' has. "
@@ -142,7 +147,8 @@ def _check_columns(
 def _of_one_input(
     source: HuggingFace, fetched: Fetched, splits: list[SavedSplit], column: str, output: str | None
 ) -> Dataset:
-    train, kind = splits[0], kind_of(splits[0].features[column])
+    train = splits[0]
+    kind = kind_of(splits[0].features[column])
     clients: list[Any] = [_clients(split, source.client_column) for split in splits]
     text = TextColumn(column, train, fetched.tokenizer, source.context_length) if kind == "text" else None
     fields: dict[str, Any] = {}
@@ -165,9 +171,9 @@ def _of_one_input(
     dataset = dataset_of_source(source, Data(**fields, vocabulary=text.vocabulary if text else None), where)
     if text:
         return replace(dataset, encoding=Encoding(text.preprocessing), notes=[*dataset.notes, *text.notes()])
-    return (
-        replace(dataset, encoding=Encoding({"type": "image"})) if kind == "image" and source.scale_pixels else dataset
-    )
+    if kind == "image" and source.scale_pixels:
+        return replace(dataset, encoding=Encoding({"type": "image"}))
+    return dataset
 
 
 def _targets(source: HuggingFace, splits: list[SavedSplit], column: str) -> tuple[list[Array], dict[str, Any]]:
@@ -177,9 +183,8 @@ def _targets(source: HuggingFace, splits: list[SavedSplit], column: str) -> tupl
         told = {"labels": feature.feature.names, "task": source.task or "multi_label"}
         return [read_class_lists(split, column) for split in splits], told
     if kind_of(feature) == "class":
-        return [read_classes(split, column) for split in splits], {} if source.task == "regression" else {
-            "labels": feature.names
-        }
+        told = {} if source.task == "regression" else {"labels": feature.names}
+        return [read_classes(split, column) for split in splits], told
     return [read_values(split, column) for split in splits], {}
 
 
@@ -211,10 +216,11 @@ def _of_table(
 def as_tables(splits: list[SavedSplit]) -> tuple[Fetched, list[Table]]:
     """The splits as if each were one file, and their tables."""
     files = [replace(split.files[0], name=split.name, origin=str(split)) for split in splits]
-    return Fetched((files[0],), tuple(files[1:])), [
+    tables: list[Table] = [
         ArrowTable(file=file, names=list(split.features), batches=partial(_with_class_names, split), first_row=0)
         for file, split in zip(files, splits, strict=True)
     ]
+    return Fetched((files[0],), tuple(files[1:])), tables
 
 
 def _with_class_names(split: SavedSplit, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:

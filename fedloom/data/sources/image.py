@@ -37,7 +37,8 @@ def read(source: Image, fetched: Fetched, seed: int) -> Dataset:
 
 
 def _read_folders(source: Image, fetched: Fetched, shape: tuple[int, int, int]) -> Dataset:
-    train, test = _by_folder(fetched.files), _by_folder(fetched.test_files)
+    train = _by_folder(fetched.files)
+    test = _by_folder(fetched.test_files)
     if not source.labels:
         refuse_mixed_splits([f"{folder}/" for folder in train], source.path)
     labels = source.labels or sorted(train, key=lambda folder: natural_order(folder.casefold()))
@@ -50,7 +51,8 @@ def _read_folders(source: Image, fetched: Fetched, shape: tuple[int, int, int]) 
             )
     if len(labels) < 2:
         raise InputError(f"data.source.path: {source.path} holds only '{labels[0]}'. It must hold {EXPECTED}.")
-    if unknown := [folder for folder in test if folder not in train]:
+    unknown = [folder for folder in test if folder not in train]
+    if unknown:
         raise InputError(
             f"data.source.test_path: the label '{unknown[0]}' is only among the test images. "
             + suggestion(unknown[0], labels)
@@ -66,7 +68,8 @@ def _read_folders(source: Image, fetched: Fetched, shape: tuple[int, int, int]) 
 
 
 def _by_folder(files: tuple[File, ...]) -> dict[str, list[File]]:
-    if loose := [file for file in files if "/" not in file.name]:
+    loose = [file for file in files if "/" not in file.name]
+    if loose:
         raise InputError(
             f"No label for {first_few(loose, 3)}: an image's label is the folder that it lies in. "
             "Move it into one, give the folder that holds the class folders, or list the labels in table_path."
@@ -86,7 +89,8 @@ def _rows(folders: dict[str, list[File]], labels: list[str], shape: tuple[int, i
 def _pixels(files: list[File], shape: tuple[int, int, int]) -> Array:
     what = f"data.source: {plural(len(files), 'image')} of that size"
     limits.check_memory(what, len(files) * int(np.prod(shape)), "Lower height and width")
-    x, unreadable = np.empty((len(files), *shape), np.uint8), []
+    x = np.empty((len(files), *shape), np.uint8)
+    unreadable = []
     for row, file in enumerate(files):
         try:
             x[row] = read_pixels(file.path, shape)

@@ -28,7 +28,9 @@ def read(source: Interactions, fetched: Fetched, seed: int) -> Dataset:
     tables = [open_table(file, [*fields, output], source.column_names, source.sheet) for file in fetched.files]
     notes = [note for table in tables for note in table.notes()]
     times = [name for name in tables[0].names if normalize_name(name) in ("time", "timestamp") and name not in fields]
-    time = source.time_column or next(iter(times), None) if source.hold_out_last else None
+    time = None
+    if source.hold_out_last:
+        time = source.time_column or next(iter(times), None)
     names = [*fields, output, *filter(None, [time])]
     if len({tables[0].index(name) for name in names}) < len(names):
         raise InputError(f"data.source: a column is named twice among {', '.join(names)}. Give each one role.")
@@ -57,10 +59,12 @@ def read(source: Interactions, fetched: Fetched, seed: int) -> Dataset:
     )
 
     users = columns[source.user_column].astype(np.int64)
-    train, test = Rows(x, y, users), None
+    train = Rows(x, y, users)
+    test = None
     if source.hold_out_last:
         last = _last_of_each(users, _times(cells, columns[time], time) if time else np.arange(len(users)))
-        train, test = (Rows(x[part], y[part], users[part]) for part in (~last, last))
+        train = Rows(x[~last], y[~last], users[~last])
+        test = Rows(x[last], y[last], users[last])
         order = f"by '{time}'" if time else "in the file, as there is no time_column"
         notes.append(f"The test set is the last row ({order}) of the {len(test):,} users with two or more.")
     return Dataset(

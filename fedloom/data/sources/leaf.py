@@ -33,25 +33,31 @@ def _split_of(name: str) -> str | None:
     """The split that a file belongs to, by its folder's name or else by its own."""
     *folders, file = name.lower().split("/")
     for part in [*reversed(folders), file]:
-        if words := {*re.findall(r"(?<![a-z])(?:my)?(train|test|val)(?:ing|id|idation)?(?![a-z])", part)}:
+        words = {*re.findall(r"(?<![a-z])(?:my)?(train|test|val)(?:ing|id|idation)?(?![a-z])", part)}
+        if words:
             return words.pop() if len(words) == 1 else None
     return None
 
 
 def read(source: Leaf, fetched: Fetched, seed: int) -> Dataset:
     alphabet = Alphabet()
-    train, test, notes = LeafRows(alphabet), LeafRows(alphabet), []
+    train = LeafRows(alphabet)
+    test = LeafRows(alphabet)
+    notes = []
     for file in fetched.files:
         split = _split_of(file.name) if len(fetched.files) > 1 else None
         if split == "val":
             notes.append(f"{file.name} is not read: data.validation_split holds out validation rows.")
+        elif split == "test":
+            test.add(file)
         else:
-            (test if split == "test" else train).add(file)
+            train.add(file)
 
     names = [name for name in train.order if train.sizes[name]]
     if not names:
         raise InputError(f"data.source.path: {source.path} has no training rows. Give the folder above train/.")
-    if idle := [name for name in train.sizes | test.sizes if not train.sizes.get(name)]:
+    idle = [name for name in train.sizes | test.sizes if not train.sizes.get(name)]
+    if idle:
         notes.append(f"{plural(len(idle), 'user')} without training rows got no client: {first_few(idle)}.")
     if source.clients:
         if source.clients > len(names):
@@ -66,7 +72,8 @@ def read(source: Leaf, fetched: Fetched, seed: int) -> Dataset:
         for each in splits:
             each.convert_to_floats()
     dataset = _infer_dataset([split.rows(names) for split in splits], train, alphabet, source)
-    rows, users = dataset.train, dataset.train.users
+    rows = dataset.train
+    users = dataset.train.users
     assert users is not None
     if source.clients:
         rows = Rows(rows.x[users >= 0], rows.y[users >= 0], users[users >= 0])
@@ -113,11 +120,14 @@ def _labels(parts: list[Rows], has_signs: bool, source: Leaf) -> list[str]:
     """The names of the classes, which the test rows have no part in deciding."""
     y = np.concatenate([rows.y for rows in parts])
     is_other = np.abs(y) != 1 if has_signs else y != y.round()
-    for label in y[is_other][:1]:
+    if is_other.any():
+        label = y[is_other][0]
         raise InputError(f"{source.path}: a test label is {label:g}, but the training labels are classes. Fix it.")
     if has_signs:
         return SIGN_LABELS
-    for label in y[(y < 0) | (y >= (source.classes or limits.CLASSES))][:1]:
+    is_outside = (y < 0) | (y >= (source.classes or limits.CLASSES))
+    if is_outside.any():
+        label = y[is_outside][0]
         below = f", and below data.source.classes, which is {source.classes}" if source.classes else ""
         raise InputError(f"{source.path} holds the label {label:g}. Number the classes from 0{below}.")
     classes = source.classes or max(2, int(parts[0].y.max()) + 1)

@@ -25,7 +25,8 @@ def choose(names: list[str]) -> list[str]:
 
 def read(source: Mnist | FashionMnist, fetched: Fetched, seed: int) -> Dataset:
     images, labels, test_images, test_labels = (_find(name, fetched, source.path) for name in _FILES)
-    train, test = _rows(images, labels), _rows(test_images, test_labels)
+    train = _rows(images, labels)
+    test = _rows(test_images, test_labels)
     if train.x.shape[1:] != test.x.shape[1:]:
         raise InputError(f"{images} and {test_images} hold images of different sizes. Copy both again.")
     return Dataset(
@@ -46,13 +47,14 @@ def _find(name: str, fetched: Fetched, folder: str | None) -> File:
     found = [file for file in fetched.files if _matches(file.name, name)]
     if not found:
         raise InputError(f"data.source.path: {folder} has no {name}.gz. It must be a folder with {EXPECTED}.")
-    if len({file.read() for file in found} if len(found) > 1 else found) > 1:
+    if len(found) > 1 and len({file.read() for file in found}) > 1:
         raise InputError(f"data.source.path: {found[0]} and {found[1]} differ. Give the folder of one data set.")
     return found[0]
 
 
 def _rows(images: File, labels: File) -> Rows:
-    x, y = _idx(images, dimensions=3), _idx(labels, dimensions=1)
+    x = _idx(images, dimensions=3)
+    y = _idx(labels, dimensions=1)
     if len(x) != len(y):
         raise InputError(f"{images} has {len(x):,} images, but {labels} has {len(y):,} labels. Copy both again.")
     if y.max() > 9:
@@ -61,7 +63,8 @@ def _rows(images: File, labels: File) -> Rows:
 
 
 def _idx(file: File, dimensions: int) -> Array:
-    raw, start = file.read(), 4 + 4 * dimensions
+    raw = file.read()
+    start = 4 + 4 * dimensions
     if len(raw) < start or raw[:4] != bytes([0, 0, 8, dimensions]):
         raise InputError(f"{file} is truncated, or is not an idx file. Copy or download it again.")
     shape = struct.unpack(f">{dimensions}I", raw[4:start])

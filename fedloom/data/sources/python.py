@@ -38,7 +38,7 @@ def read(source: PythonSource, fetched: Fetched, seed: int) -> Dataset:
 
 
 def _with_server_rows(dataset: Dataset, data: Data, given: Any, seed: int) -> Dataset:
-    """The server's rows are checked and converted as test rows are."""
+    """The data set with the server's rows, which are checked and converted as test rows are."""
     if given is None:
         return dataset
     if holds_datasets(Data(given)):
@@ -58,12 +58,13 @@ def _with_server_rows(dataset: Dataset, data: Data, given: Any, seed: int) -> Da
 
 
 def content_hash(dataset: Dataset) -> str:
+    """A hash of all that a data set's shards depend on. Stored shards are found by it, so it must stay as it is."""
     described: list[object] = [dataset.task, dataset.labels, dataset.user_names, dataset.vocabulary]
     if dataset.divisor != 1:  # only then, so that other data keeps the hash that its shards are stored under
         described.append(dataset.divisor)
     if dataset.encoding != Dataset.encoding:
         described.append("pictures")
-    if dataset.target_form != TargetForm() or dataset.task == "regression":  # whose shards may hold a scaling
+    if dataset.target_form != TargetForm() or dataset.kind.has_quantities:  # whose shards may hold a scaling
         described.append(asdict(dataset.target_form))
     if any(rows.incomplete().any() for rows in (dataset.train, dataset.test) if rows is not None):
         described.append("incomplete")
@@ -73,7 +74,8 @@ def content_hash(dataset: Dataset) -> str:
         parts.append(dataset.server.rows)
     digest = hashlib.sha256(json.dumps(described).encode())
     for rows in parts:
-        for array in (None,) if rows is None else (rows.x, rows.y, rows.users):
+        arrays = (None,) if rows is None else (rows.x, rows.y, rows.users)
+        for array in arrays:
             digest.update(repr(None if array is None else (array.dtype.str, array.shape)).encode())
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)
     return digest.hexdigest()

@@ -36,7 +36,8 @@ def read(source: Shakespeare, fetched: Fetched, seed: int) -> Dataset:
         )
 
     notes = alphabet.notes()
-    if quiet := len(texts) - len(ids):
+    quiet = len(texts) - len(ids)
+    if quiet:
         notes.append(f"{plural(quiet, 'speaker')} with {_WINDOW} characters or fewer got no client.")
     if unspoken:
         notes.append(f"Skipped {plural(unspoken, 'line')} before the first speaker.")

@@ -15,15 +15,19 @@ from fedloom.data.options import FedproxSynthetic, LeafSynthetic
 
 _FEATURES = 60
 _DEVIATIONS = np.arange(1, _FEATURES + 1) ** -0.6
-_LEAF_SEED, _LEAF_CLASSES = 931231, 5
-_FEDPROX_SEED, _FEDPROX_CLASSES = 0, 10
+_LEAF_SEED = 931231
+_LEAF_CLASSES = 5
+_FEDPROX_SEED = 0
+_FEDPROX_CLASSES = 10
 
 
 def read(source: LeafSynthetic | FedproxSynthetic, fetched: Fetched, seed: int) -> Dataset:
     if isinstance(source, LeafSynthetic):
-        classes, users = _LEAF_CLASSES, _leaf(source.users)
+        classes = _LEAF_CLASSES
+        users = _leaf(source.users)
     else:
-        classes, users = _FEDPROX_CLASSES, _fedprox(source)
+        classes = _FEDPROX_CLASSES
+        users = _fedprox(source)
     xs, ys = zip(*((x.astype(np.float32), logits.argmax(1)) for x, logits in users), strict=True)
     owners = np.repeat(np.arange(source.users), [len(y) for y in ys])
     return Dataset(Rows(np.concatenate(xs), np.concatenate(ys), owners), labels=numbered(classes))

@@ -36,7 +36,8 @@ def read(source: Tabular, fetched: Fetched, seed: int) -> Dataset:
 def read_tables(source: Tabular, fetched: Fetched, tables: list[Table]) -> Dataset:
     """Read one table for each of the files, and then for each of the test files."""
     outputs = Outputs(source)
-    others, tables = [*outputs.names, *filter(None, [source.client_column])], list(map(outputs.allow_lists, tables))
+    others = [*outputs.names, *filter(None, [source.client_column])]
+    tables = list(map(outputs.allow_lists, tables))
     notes = [note for table in tables for note in table.notes()]
     inputs = _input_names(source, tables[: len(fetched.files)], others, notes)
 
@@ -72,9 +73,14 @@ def _refuse_empty_rows(cells: ParsedRows, inputs: list[str], y: Array) -> None:
     empty = ~y.any(1)
     for name, values in zip(inputs, cells.numbers.T, strict=False):
         texts = cells.texts.get(name)
-        empty &= np.array([*map(is_missing, texts)])[values.astype(np.int64)] if texts else np.isnan(values)
-    for row in np.flatnonzero(empty)[:1]:
-        raise InputError(f"{cells.locate(row)} has neither inputs nor labels. Fill it in, or delete the row.")
+        if texts:
+            empty &= np.array([is_missing(text) for text in texts])[values.astype(np.int64)]
+        else:
+            empty &= np.isnan(values)
+    if empty.any():
+        raise InputError(
+            f"{cells.locate(int(empty.argmax()))} has neither inputs nor labels. Fill it in, or delete the row."
+        )
 
 
 def _input_names(source: Tabular, tables: list[Table], others: list[str], notes: list[str]) -> list[str]:
@@ -118,7 +124,7 @@ def _classify_inputs(
     for name in names:
         column = scan.in_training[name]
         listed = normalize_name(name) in categorical
-        chosen = listed or source.input_columns
+        chosen = listed or bool(source.input_columns)
         if not chosen and is_index(column):
             indices.append(name)
             continue
@@ -153,7 +159,8 @@ def _classify_inputs(
     notes += _index_notes(indices)
     if not source.input_columns:
         notes.append(f"The inputs are {first_few(inputs, 20)}.")
-    if categories := [name for name in inputs if name not in numeric and normalize_name(name) not in categorical]:
+    categories = [name for name in inputs if name not in numeric and normalize_name(name) not in categorical]
+    if categories:
         notes.append(f"Read as categories: {first_few(categories, 20)}.")
     return inputs, numeric
 
@@ -170,7 +177,8 @@ def _is_free_text(column: ColumnStats) -> bool:
 
 def _fit(cells: ParsedRows, inputs: list[str], rows: Array) -> Encoding:
     rows = np.sort(rows)  # so that the sums do not depend on the partition
-    features, notes = [], []
+    features = []
+    notes = []
     for name, values in zip(inputs, cells.numbers.T, strict=False):
         if name not in cells.texts:
             features.append(fit_number(name, values[rows]))
@@ -178,7 +186,8 @@ def _fit(cells: ParsedRows, inputs: list[str], rows: Array) -> Encoding:
                 notes.append(f"'{name}' has at most one value in the training rows.")
             continue
         features.append(fit_category(name, values[rows], cells.texts[name]))
-        if unseen := {normalize_category(text) for text in cells.texts[name]} - {*features[-1]["categories"]}:
+        unseen = {normalize_category(text) for text in cells.texts[name]} - {*features[-1]["categories"]}
+        if unseen:
             notes.append(f"'{name}' has categories that no training row has: {first_few(map(repr, sorted(unseen)))}.")
     return Encoding({"type": "tabular", "columns": features}, Encoder(features, cells.texts), notes)
 

@@ -40,7 +40,9 @@ def read(source: Text, fetched: Fetched, seed: int) -> Dataset:
     x, y, sizes = _windows(fetched.files, tokenizer, source.context_length)
     long_enough = tuple(file for file, size in zip(fetched.files, sizes, strict=True) if size)
     names, users = users_by_file(Fetched(long_enough, fetched.test_files))
-    train, test = Rows(x, y, np.repeat(users[: len(long_enough)], sizes[sizes > 0]) if names else None), None
+    owners = np.repeat(users[: len(long_enough)], sizes[sizes > 0]) if names else None
+    train = Rows(x, y, owners)
+    test = None
     short = [file.name for file, size in zip(fetched.files, sizes, strict=True) if not size]
     if fetched.test_files:
         x, y, sizes = _windows(fetched.test_files, tokenizer, source.context_length)
@@ -48,7 +50,8 @@ def read(source: Text, fetched: Fetched, seed: int) -> Dataset:
         short += [file.name for file, size in zip(fetched.test_files, sizes, strict=True) if not size]
 
     notes = [f"Skipped {plural(len(short), 'file')} shorter than one window: {first_few(short)}."] if short else []
-    if tables := with_suffix([file.name for file in fetched.files], ".csv", ".tsv", ".json", ".jsonl"):
+    tables = with_suffix([file.name for file in fetched.files], ".csv", ".tsv", ".json", ".jsonl")
+    if tables:
         notes.append(
             f"{first_few(tables)} is read as plain text, to predict each next token: its columns and labels are not "
             "told apart. To classify texts, use the source labelled_text."
@@ -87,9 +90,11 @@ def _pieces(file: File) -> Iterator[str]:
 
 def _windows(files: tuple[File, ...], tokenizer: Tokenizer, length: int) -> tuple[Array, Array, Array]:
     """The inputs, the targets, and each file's number of rows. A window of length + 1 starts every `length` tokens."""
-    windows, sizes = ArrayBuilder(), []
+    windows = ArrayBuilder()
+    sizes = []
     for file in files:
-        before, ids = windows.rows, tokenizer.encode("")
+        before = windows.rows
+        ids = tokenizer.encode("")
         for piece in _pieces(file):
             ids = np.concatenate([ids, tokenizer.encode(piece)])
             if len(ids) > length:

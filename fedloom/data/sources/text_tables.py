@@ -35,7 +35,8 @@ class TextTables:
             self.tables = [open_table(file, self._columns, source.column_names, source.sheet) for file in files]
         else:
             fetched, self.tables = as_tables(choose_splits(source.on_hub, fetched.files, self.notes))
-        self._source, self._fetched = source, fetched
+        self._source = source
+        self._fetched = fetched
         self.notes += [note for table in self.tables for note in table.notes()]
         self._refuse_conversations()
 
@@ -86,13 +87,17 @@ class TextTables:
 
     def rows(self, x: Array, y: Array, groups: Array | None = None) -> tuple[Rows, Rows | None, list[str]]:
         """The training rows, any test rows, and the clients' names."""
-        if column := self._source.client_column:
+        column = self._source.client_column
+        if column:
             names, users = targets.clients_of(self._cells, self.codes([column])[:, 0], column, self.trained, self.notes)
         else:
             names, owners = users_by_file(self._fetched)
             users = np.repeat(owners, np.diff(self._cells.ends, prepend=0))
-        train, test = (
-            Rows(x[part], y[part], users[part] if names else None, None if groups is None else groups[part])
-            for part in (slice(self.trained), slice(self.trained, None))
-        )
-        return train, test if self._fetched.test_files else None, list(names)
+
+        def part(which: slice) -> Rows:
+            own_users = users[which] if names else None
+            own_groups = None if groups is None else groups[which]
+            return Rows(x[which], y[which], own_users, own_groups)
+
+        test = part(slice(self.trained, None)) if self._fetched.test_files else None
+        return part(slice(self.trained)), test, list(names)

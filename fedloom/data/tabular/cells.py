@@ -60,11 +60,13 @@ _MISTAKEN_NUMBERS = {
 
 
 def cell_types(values: pa.Array) -> Array:
-    kinds, open_ = np.full(len(values), CellType.WORD, np.int8), np.arange(len(values))
+    kinds = np.full(len(values), CellType.WORD, np.int8)
+    open_ = np.arange(len(values))
     for kind, pattern in _PATTERNS.items():
         matched = _matches(values, pattern)
         kinds[open_[matched]] = kind
-        values, open_ = values.filter(~matched), open_[~matched]
+        values = values.filter(~matched)
+        open_ = open_[~matched]
     return kinds
 
 
@@ -97,7 +99,8 @@ def normalize_category(value: str) -> str:
 
 def category_order(value: str) -> tuple[float, str, str]:
     """A sort key: numbers by their value, then words whatever their case."""
-    return float(value) if re.fullmatch(r"-?\d+(\.\d+)?", value) else np.inf, value.casefold(), value
+    number = float(value) if re.fullmatch(r"-?\d+(\.\d+)?", value) else np.inf
+    return number, value.casefold(), value
 
 
 def _matches(values: pa.Array, pattern: str) -> Array:
@@ -105,5 +108,5 @@ def _matches(values: pa.Array, pattern: str) -> Array:
 
 
 def mistaken_number(value: str) -> str | None:
-    """What a cell is that only looks like a number, and what to write in its place, if that can be told."""
+    """For a cell that only looks like a number, a phrase that says what it is and what to write, if that is known."""
     return next((phrase for pattern, phrase in _MISTAKEN_NUMBERS.items() if re.fullmatch(pattern, value)), None)

@@ -34,7 +34,7 @@ class ColumnStats:
     counts: Array
     """The number of cells, by table and cell type."""
     distinct: set[str] = field(default_factory=set)
-    """Its values, until there are more than the limit on categories."""
+    """The column's values, until there are more than the limit on categories."""
     examples: dict[tuple[int, CellType], Cell] = field(default_factory=dict)
     """The first cell of each table and cell type."""
 
@@ -51,11 +51,14 @@ class ColumnStats:
 
     def holds_numbers(self, fix: str) -> bool:
         """Whether the column is numeric. Numbers with units, or with a few words among them, are refused."""
-        numbers, almost, words = self.count(*NUMBERS), self.count(CellType.ALMOST_NUMBER), self.count(CellType.WORD)
+        numbers = self.count(*NUMBERS)
+        almost = self.count(CellType.ALMOST_NUMBER)
+        words = self.count(CellType.WORD)
         if not almost and not words:
             return bool(numbers) or not self.count(CellType.PLACEHOLDER)
         # A few values that recur, such as 1st and 2nd, are names. Many are measurements.
-        measured = almost if numbers or len(self.distinct_of(CellType.ALMOST_NUMBER)) > min(10, almost / 2) else 0
+        are_measurements = numbers > 0 or len(self.distinct_of(CellType.ALMOST_NUMBER)) > min(10, almost / 2)
+        measured = almost if are_measurements else 0
         has_many_numbers = len(self.distinct_of(*NUMBERS)) > max(10, len(self.distinct_of(CellType.WORD)))
         if numbers + measured < max(words, 1) and not has_many_numbers:
             return False
@@ -101,7 +104,8 @@ class ColumnScan:
 
     def _add(self, table: int, block: Block) -> None:
         self.rows[table] += len(block.lines)
-        kinds, values = cell_types(block.values), block.values.to_numpy(zero_copy_only=False)
+        kinds = cell_types(block.values)
+        values = block.values.to_numpy(zero_copy_only=False)
         for column, codes in zip(self.columns.values(), block.codes.T, strict=True):
             counts = np.bincount(kinds[codes], minlength=len(CellType))
             for kind in np.flatnonzero((counts > 0) & (column.counts[table] == 0)).tolist():
@@ -123,7 +127,9 @@ class ColumnScan:
         for table, mark, block in self._blocks(names, numeric, decimal):
             rows = numbers[start : start + len(block.lines)]
             rows[:] = numbers_of(block.values, mark)[block.codes]
-            for row, at in np.argwhere((np.abs(rows) > 1e38) & is_numeric)[:1]:
+            invalid = np.argwhere((np.abs(rows) > 1e38) & is_numeric)
+            if len(invalid):
+                row, at = invalid[0]
                 cell = Cell(table.locate(block.lines[row]), names[at], block.values[block.codes[row, at]].as_py())
                 otherwise = f"too large, or is no number with the file's decimal mark '{mark}'. Write all numbers alike"
                 raise InputError(f"{cell}, which is {mistaken_number(cell.value) or otherwise}.")
@@ -151,7 +157,8 @@ class ColumnScan:
         if not any(column.counts[number, [CellType.POINT, CellType.POINT_OR_THOUSANDS]].any() for column in columns):
             return False
         ambiguous = (column.examples.get((number, CellType.COMMA_OR_THOUSANDS)) for column in columns)
-        if decimal != "." and (example := next(filter(None, ambiguous), None)):
+        example = next(filter(None, ambiguous), None)
+        if example and decimal != ".":
             raise InputError(
                 f"{example}, as text. Store it as a number or, if the comma marks thousands, "
                 'set data.source.decimal to ".".'
@@ -168,9 +175,8 @@ class ColumnScan:
         points, commas = counts[number, [CellType.POINT, CellType.COMMA]]
         if points or commas:
             return "," if commas > points else "."
-        points, commas = counts[[table.separator == separator for table in self.tables]].sum(0)[
-            [CellType.POINT, CellType.COMMA]
-        ]
+        of_separator = counts[[table.separator == separator for table in self.tables]].sum(0)
+        points, commas = of_separator[[CellType.POINT, CellType.COMMA]]
         if bool(points) != bool(commas):
             return "," if commas else "."
         ambiguous = [CellType.COMMA_OR_THOUSANDS]

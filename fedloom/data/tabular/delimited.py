@@ -46,13 +46,16 @@ def _reader(lines: Iterable[str], separator: str) -> "_csv.Reader":
 
 def _split_sample(lines: list[str], separator: str) -> list[Record]:
     """Split a file's first lines. One with bad quotes is split by itself, so a title cannot swallow the header."""
-    records, at = [], 0
+    records = []
+    at = 0
     while at < len(lines):
         reader = _reader(lines[at:], separator)
         try:
-            cells, used = next(reader), reader.line_num
+            cells = next(reader)
+            used = reader.line_num
         except csv.Error:
-            cells, used = lines[at].split(separator), 1
+            cells = lines[at].split(separator)
+            used = 1
         if "".join(cells).strip():
             records.append((at + 1, cells))
         at += used
@@ -60,7 +63,8 @@ def _split_sample(lines: list[str], separator: str) -> list[Record]:
 
 
 def records_of(lines: Iterable[str], separator: str, first_line: int, file: File) -> Iterator[Record]:
-    reader, line = _reader(lines, separator), first_line
+    reader = _reader(lines, separator)
+    line = first_line
     try:
         for cells in reader:
             if cells and (cells[0].strip() or "".join(cells).strip()):
@@ -137,7 +141,9 @@ def _with_header(file: File, samples: dict[str, list[Record]], needed: Sequence[
                 fit = (separator != " ", len(matches), width == len(cells), len(header), -line)
                 widths = frozenset({len(cells), max(width, len(header))})
                 candidates.append((fit, Header(header, separator, line, widths, at)))
-    best = max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+    best = None
+    if candidates:
+        _, best = max(candidates, key=lambda candidate: candidate[0])
     separator = _likeliest_separator(samples)
     if best and (best.separator != " " or separator == " "):
         return best

@@ -15,7 +15,7 @@ Feature = dict[str, Any]
 
 def fit_number(name: str, values: Array) -> Feature:
     known = values[~np.isnan(values)]
-    varies = len(known) and known.min() < known.max()
+    varies = len(known) > 0 and known.min() < known.max()
     return {
         "name": name,
         "mean": float(known.mean()) if len(known) else 0.0,
@@ -31,7 +31,7 @@ def fit_category(name: str, codes: Array, texts: Sequence[str]) -> Feature:
 
 
 class Encoder:
-    """Encodes rows that hold numbers, and for each category its index in `texts`.
+    """The encoding of rows in which a number is itself, and a category is its index in `texts`.
 
     A missing number becomes the mean, and a category that was not fitted becomes all zeros.
     """

@@ -32,7 +32,8 @@ def read_labelled(source: Image, fetched: Fetched, pixels: Callable[[list[File]]
     cells = scan.convert(columns, outputs.choose_task(scan, notes), source.decimal)
     end = cells.ends[0]  # of the training rows
     labels, y = outputs.read(cells, cells.numbers[:, 1 : 1 + len(outputs.names)], end, notes)
-    names, users = list[str](), None
+    names: list[str] = []
+    users = None
     if source.client_column:
         names, users = targets.clients_of(cells, cells.numbers[:, -1], source.client_column, end, notes)
 
@@ -41,14 +42,16 @@ def read_labelled(source: Image, fetched: Fetched, pixels: Callable[[list[File]]
     rows: dict[File, int] = {}
     for row, code in enumerate(cells.numbers[:, 0].astype(np.int64).tolist()):
         text = cells.texts[source.file_column][code]
-        found = (find if row < end else find_tested)(text)
+        found = find(text) if row < end else find_tested(text)
         if len(found) != 1:
             folder = source.path if row < end else source.test_path or source.path
             problem = f"fits {first_few(found, 2)}. Add its folder and suffix" if found else f"is no image in {folder}"
             raise InputError(f"{cells.locate(row)}: {text!r} {problem}.")
-        if (first := rows.setdefault(found[0], row)) != row:
+        first = rows.setdefault(found[0], row)
+        if first != row:
             raise InputError(f"{cells.locate(row)}: {text!r} is also in {cells.locate(first)}. List each image once.")
-    if unlisted := [file.name for file in fetched.files + fetched.test_files if file not in rows]:
+    unlisted = [file.name for file in fetched.files + fetched.test_files if file not in rows]
+    if unlisted:
         notes.append(f"Skipped {plural(len(unlisted), 'image')} that no table lists: {first_few(unlisted)}.")
 
     def part(which: slice) -> Rows:

@@ -28,9 +28,10 @@ def is_index(column: ColumnStats) -> bool:
     """Whether a column numbers or names the rows. A model would learn the file's order from it."""
     if is_index_name(column.name):
         return True
-    has_fractions = column.count(CellType.POINT, CellType.COMMA) and any(
-        float(value.replace(",", ".")) % 1 for value in column.distinct if re.fullmatch(r"\d+[.,]\d+", value)
-    )
+    has_fractions = False
+    if column.count(CellType.POINT, CellType.COMMA):
+        decimals = (value for value in column.distinct if re.fullmatch(r"\d+[.,]\d+", value))
+        has_fractions = any(float(value.replace(",", ".")) % 1 for value in decimals)
     # Each of several files may count its rows from the start.
     rows = int(column.counts.sum(1).max())
     is_mostly_distinct = len(column.distinct) > min(limits.CATEGORIES, rows / 2)
@@ -53,7 +54,7 @@ def refuse_unused_text(where: object, used: Sequence[str], unused: Sequence[str]
 
 
 def _first_cells(table: Table, name: str) -> list[str]:
-    """A column's first cells that are not empty. One of lists or records has none."""
+    """A column's first cells that are not empty. A column of lists or records has none."""
     cells: list[str] = []
     try:
         for block in table.blocks([name]):

@@ -53,7 +53,8 @@ def keys_of(file: File) -> list[str]:
     spelled: dict[str, str] = {}
     for key, line in keys.items():
         # Taken as two columns, each would seem to be missing where the other is given.
-        if keys[first := spelled.setdefault(normalize_name(key), key)] != line:
+        first = spelled.setdefault(normalize_name(key), key)
+        if keys[first] != line:
             place = place_in(file)
             raise InputError(
                 f"{file}, {place} {line} has {key!r}, but earlier {place}s have {first!r}. Spell them alike."
@@ -103,7 +104,8 @@ def _parse(text: str) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
+    row = dict(pairs)
+    if len(row) < len(pairs):
         raise ValueError("it has a key twice")
     return row
 

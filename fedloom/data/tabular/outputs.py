@@ -28,7 +28,7 @@ class Outputs:
         self.names = [source.output_column] if isinstance(source.output_column, str) else source.output_column
         self._classes = source.classes
         self._separator = source.label_separator
-        self._given = "classification" if self._classes else source.task or ("multi_label" if self._separator else None)
+        self._given = _given_task(source)
         self.task: TaskType = self._given or "classification"
         self.form = TargetForm()
         """How the file gives the targets. `read` sets it."""
@@ -43,7 +43,8 @@ class Outputs:
         if len(columns) > 1:
             values = {_spelling(text) for column in columns for text in column.distinct} - {""}
             self._flags = _SIGNS if values == _SIGNS.keys() else _FLAGS
-            self.task = self._given or ("multi_label" if values <= self._flags.keys() else "regression")
+            inferred: TaskType = "multi_label" if values <= self._flags.keys() else "regression"
+            self.task = self._given or inferred
         elif not self._given and targets.is_regression(columns[0], None, _MAX_CLASSES):
             self.task = "regression"
         if self.task != "regression":
@@ -64,14 +65,18 @@ class Outputs:
             return self.names, self._of_flags(cells, flags, trained, notes)
         if self.task == "multi_label":
             labels, y = _listed_labels(cells, *named[0], self._separator)
-            for row, label in np.argwhere(y[trained:] & ~y[:trained].any(0))[:1]:
+            only_tested = np.argwhere(y[trained:] & ~y[:trained].any(0))
+            if len(only_tested):
+                row, label = only_tested[0]
                 raise InputError(
                     f"{cells.locate(trained + row)}: the label {labels[label]!r} is only in the test rows. "
                     "Spell it as a training row does, or remove it."
                 )
             return labels, y
         labels, y = targets.class_targets(cells, *named[0], self._classes)
-        for row in trained + np.flatnonzero(~np.isin(y[trained:], y[:trained]))[:1]:
+        only_tested = np.flatnonzero(~np.isin(y[trained:], y[:trained]))
+        if len(only_tested):
+            row = trained + only_tested[0]
             raise InputError(
                 f"{cells.locate(row)}: the label {labels[y[row]]!r} is only in the test rows. "
                 f"Training has {first_few(repr(labels[label]) for label in np.unique(y[:trained]))}. "
@@ -91,7 +96,8 @@ class Outputs:
         if self.task == "multi_label":
             self.form = SIGNS if self._flags is _SIGNS else TargetForm()
             return flags
-        for row in not_one_hot[:1]:
+        if len(not_one_hot):
+            row = not_one_hot[0]
             raise InputError(
                 f"{cells.locate(row)}: {flags[row].sum()} of the output columns are 1, but classification needs "
                 "exactly one. Fix the row, or set data.source.task to multi_label."
@@ -99,14 +105,26 @@ class Outputs:
         return np.asarray(flags.argmax(1))
 
 
+def _given_task(source: OutputColumns) -> TaskType | None:
+    """The task that the options name or imply, if any."""
+    if source.classes:
+        return "classification"
+    if source.task:
+        return source.task
+    return "multi_label" if source.label_separator else None
+
+
 def _spelling(text: str) -> str:
     return targets.plain_number(text).lower()
 
 
 def _flags(cells: ParsedRows, codes: Array, name: str, meanings: dict[str, int]) -> Array:
-    texts, codes = cells.texts[name], codes.astype(np.int64)
+    texts = cells.texts[name]
+    codes = codes.astype(np.int64)
     flags: Array = np.array([meanings.get(_spelling(text), -1) for text in texts], np.int8)[codes]
-    for row in np.flatnonzero(flags < 0)[:1]:
+    unknown = np.flatnonzero(flags < 0)
+    if len(unknown):
+        row = unknown[0]
         raise InputError(
             f"{cells.locate(row)}: '{name}' is {texts[codes[row]]!r}. Write 1 if that label applies, "
             f"else {-1 if meanings is _SIGNS else 0}."
@@ -115,8 +133,9 @@ def _flags(cells: ParsedRows, codes: Array, name: str, meanings: dict[str, int])
 
 
 def _listed_labels(cells: ParsedRows, codes: Array, name: str, separator: str | None) -> tuple[list[str], Array]:
-    """Labels that a cell lists by name. An empty cell has none."""
-    codes, listed = codes.astype(np.int64), [_items(text, separator) for text in cells.texts[name]]
+    """The names of the labels that a column's cells list, and each row's flags. An empty cell has none."""
+    codes = codes.astype(np.int64)
+    listed = [_items(text, separator) for text in cells.texts[name]]
     if max(map(len, listed)) < 2:
         raise InputError(
             f"No row lists more than one label in '{name}', which holds {first_few(map(repr, cells.texts[name]), 3)}. "
@@ -127,7 +146,8 @@ def _listed_labels(cells: ParsedRows, codes: Array, name: str, separator: str | 
         row = int(np.argmax(codes == next(code for code, items in enumerate(listed) if second in items)))
         raise InputError(f"{cells.locate(row)}: '{name}' lists {second!r}, and elsewhere {first!r}. Spell them alike.")
     limits.check_memory(f"The {len(labels):,} labels of '{name}'", 2 * len(codes) * len(labels), "Use fewer labels")
-    numbers, flags = {label: number for number, label in enumerate(labels)}, np.zeros((len(listed), len(labels)), bool)
+    numbers = {label: number for number, label in enumerate(labels)}
+    flags = np.zeros((len(listed), len(labels)), bool)
     for code, items in enumerate(listed):
         flags[code, [numbers[label] for label in items]] = True
     return labels, flags[codes]

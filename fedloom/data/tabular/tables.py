@@ -113,20 +113,25 @@ class DelimitedTable(Table):
         return _in_blocks(self._data_records(), indices, rows)
 
     def _records(self) -> Iterator[Record]:
-        width, (_, separator, first_line, widths, _) = len(self.names), self.header
+        width = len(self.names)
+        _, separator, first_line, widths, _ = self.header
         with self.file.open_text() as text:
             lines = itertools.islice(lines_of(text, self.file), first_line - 1, None)
             for line, cells in records_of(lines, separator, first_line, self.file):
                 if len(cells) not in widths or (len(cells) > width and "".join(cells[width:]).strip()):
-                    quote = f"Put quotes around any cell that holds a {separator!r}."
-                    raise self._wrong_width(
-                        line, cells, quote if len(cells) > width else "Complete or delete that line."
-                    )
+                    if len(cells) > width:
+                        fix = f"Put quotes around any cell that holds a {separator!r}."
+                    else:
+                        fix = "Complete or delete that line."
+                    raise self._wrong_width(line, cells, fix)
                 yield line, cells
 
     def _data_records(self) -> Iterator[Record]:
-        header, width = [normalize_name(name) for name in self.names], len(self.names)
-        totals_from, is_category, left = 0, False, self._first_column()
+        header = [normalize_name(name) for name in self.names]
+        width = len(self.names)
+        totals_from = 0
+        is_category = False
+        left = self._first_column()
         for line, cells in self._records():
             first = normalize_name(cells[left])
             # Files that were joined repeat their header.
@@ -135,7 +140,8 @@ class DelimitedTable(Table):
             if first in _TOTALS:
                 totals_from = totals_from or line
             elif totals_from:  # with data below it, such a word is a category
-                totals_from, is_category = 0, True
+                totals_from = 0
+                is_category = True
         if totals_from and not is_category:
             raise InputError(f"{self.locate(totals_from)} looks like a total. Delete it or, if it is data, move it up.")
 
@@ -181,8 +187,10 @@ class JsonTable(Table):
     def _text(self, value: Any, line: int, index: int) -> str:
         if isinstance(value, str):
             return value
-        if value is None or isinstance(value, bool):
-            return "" if value is None else str(value).lower()
+        if value is None:
+            return ""
+        if isinstance(value, bool):
+            return str(value).lower()
         if isinstance(value, list) and self._may_hold_lists(index) and all(isinstance(item, str) for item in value):
             return LIST_SEPARATOR.join(value)
         raise self._nested(self.locate(line), index)
@@ -193,7 +201,7 @@ class ArrowTable(Table):
     """A Parquet file, or anything else that gives Arrow's batches."""
 
     batches: Callable[[list[str], int], Iterable[pa.RecordBatch]]
-    """It is given the columns' names, and the most rows that a batch may have."""
+    """The function that gives the batches, from the columns' names and the most rows that a batch may have."""
     first_row: int = 1
     """The number of the first row, in messages."""
 

@@ -38,10 +38,12 @@ def class_targets(
     cells: ParsedRows, codes: Array, name: str, merged: dict[str, list[str]] | None = None
 ) -> tuple[list[str], Array]:
     """The names of the classes, and each row's class."""
-    texts, codes = cells.texts[name], codes.astype(np.int64)
+    texts = cells.texts[name]
+    codes = codes.astype(np.int64)
     found = [normalize_category(text) for text in texts]
     if merged:
-        labels, numbers = list(merged), _merged(merged)
+        labels = list(merged)
+        numbers = _merged(merged)
         found = [text if text in numbers else value for text, value in zip(texts, found, strict=True)]
     else:
         kinds = cell_types(pa.array(texts))
@@ -52,12 +54,16 @@ def class_targets(
     refuse_missing(cells, np.array([not value for value in found])[codes], name)
 
     y = np.array([numbers.get(value, -1) for value in found])[codes]
-    for row in np.flatnonzero(y < 0)[:1]:
+    in_no_class = np.flatnonzero(y < 0)
+    if len(in_no_class):
+        row = in_no_class[0]
         raise InputError(
             f"{cells.locate(row)}: '{name}' is {texts[codes[row]]!r}, which is in no class. "
             "Add it to data.source.classes."
         )
-    for first, second in () if merged else lookalikes(labels):
+    alike = None if merged else next(lookalikes(labels), None)
+    if alike:
+        first, second = alike
         raise InputError(
             f"{cells.locate(int(np.argmax(y == numbers[second])))}: '{name}' is {second!r}, and elsewhere "
             f"{first!r}. Spell them alike, or say in data.source.classes which values make each class."
@@ -71,18 +77,21 @@ def names_of(cells: ParsedRows, codes: Array, name: str, notes: list[str]) -> tu
     """The values of a column that says who or what a row belongs to, and which of them each row has."""
     numbers: dict[str, int] = {}
     merged = [numbers.setdefault(normalize_category(text) or text, len(numbers)) for text in cells.texts[name]]
-    names, codes = list(numbers), np.array(merged)[codes.astype(np.int64)]
+    names = list(numbers)
+    codes = np.array(merged)[codes.astype(np.int64)]
     refuse_missing(cells, np.isin(codes, [at for at, text in enumerate(names) if text in ("", "?")]), name)
     # NA may be North America, and Null a surname. A word among numbers may be a slip, or a guest.
     kinds = cell_types(pa.array(names))
-    odd = kinds != CellType.WHOLE if np.mean(kinds == CellType.WHOLE) > 0.5 else kinds == CellType.MISSING
-    if doubtful := [repr(names[at]) for at in np.flatnonzero(odd)]:
+    is_whole = kinds == CellType.WHOLE
+    odd = ~is_whole if is_whole.mean() > 0.5 else kinds == CellType.MISSING
+    doubtful = [repr(names[at]) for at in np.flatnonzero(odd)]
+    if doubtful:
         notes.append(f"In '{name}', these look out of place, but are taken as names: {first_few(doubtful)}.")
     return names, codes
 
 
 def clients_of(cells: ParsedRows, codes: Array, name: str, trained: int, notes: list[str]) -> tuple[list[str], Array]:
-    """The clients that the first `trained` rows name, and each row's. That of a later row may be -1, for none."""
+    """The clients that the first `trained` rows name, and each row's client. A later row may have -1, for none."""
     names, users = names_of(cells, codes, name, notes)
     names = names[: users[:trained].max() + 1]
     users[users >= len(names)] = -1
@@ -90,7 +99,8 @@ def clients_of(cells: ParsedRows, codes: Array, name: str, trained: int, notes: 
 
 
 def refuse_missing(cells: ParsedRows, missing: Array, name: str) -> None:
-    if len(rows := np.flatnonzero(missing)):
+    rows = np.flatnonzero(missing)
+    if len(rows):
         more = f", and in {plural(len(rows) - 1, 'more row')}" if len(rows) > 1 else ""
         raise InputError(f"{cells.locate(rows[0])}: '{name}' is missing{more}. Fill it in, or delete the row.")
 

@@ -32,10 +32,13 @@ def find_sheet(file: File, needed: Sequence[str], names: list[str] | None, sheet
         titles = [each.title for each in workbook.worksheets if sheet or each.sheet_state == "visible"]
     if sheet and sheet not in titles:
         raise InputError(f"data.source.sheet: {file} has no sheet '{sheet}'. {suggestion(sheet, titles)}")
-    headers, errors = {}, []
-    for title in [sheet] if sheet else titles:
+    headers = {}
+    errors = []
+    tried = [sheet] if sheet else titles
+    for title in tried:
         try:
-            if sample := list(itertools.islice(rows_of(file, title), SAMPLE_LINES)):
+            sample = list(itertools.islice(rows_of(file, title), SAMPLE_LINES))
+            if sample:
                 width = max(len(cells) for _, cells in sample)
                 padded = [(row, cells + [""] * (width - len(cells))) for row, cells in sample]
                 headers[title] = header_among(file, {"\t": padded}, needed, names)
@@ -75,14 +78,19 @@ class _BadCell(InputError):
 
 def rows_of(file: File, sheet: str) -> Iterator[Record]:
     """The sheet's rows that are not empty, each with its number, and without its empty last cells."""
-    packed, unpacked = file.path.stat().st_size, 0
+    packed = file.path.stat().st_size
+    unpacked = 0
     # openpyxl gives either formulas or their results, and one that was never calculated looks like an empty cell.
-    results, results_at = _cells(file, sheet, values=True), 0
+    results = _cells(file, sheet, values=True)
+    results_at = 0
     for number, row in enumerate(_cells(file, sheet, values=False), 1):
-        if formulas := [cell for cell in row if cell.data_type == "f"]:
-            row, results_at = next(itertools.islice(results, number - results_at - 1, None)), number
+        formulas = [cell for cell in row if cell.data_type == "f"]
+        if formulas:
+            row = next(itertools.islice(results, number - results_at - 1, None))
+            results_at = number
             for cell in formulas:
-                if (result := row[cell.column - 1]).value is None and result.data_type == "n":
+                result = row[cell.column - 1]
+                if result.value is None and result.data_type == "n":
                     raise _BadCell(
                         f"{file}, sheet '{sheet}', cell {cell.coordinate} is a formula without a stored result. "
                         "Open the workbook in a spreadsheet program, and save it."
