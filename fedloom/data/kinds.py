@@ -46,7 +46,7 @@ class Kind:
 
     def values(self, y: Array) -> Array:
         """The numbers whose distribution describes these targets, such as each label that a row has."""
-        return y[y != IGNORED]
+        return np.asarray(y[y != IGNORED])
 
     def counts(self, y: Array, outputs: int) -> Array:
         """How often each class, label or token occurs in these targets."""

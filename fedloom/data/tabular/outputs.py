@@ -74,9 +74,9 @@ class Outputs:
                 )
             return labels, y
         labels, y = targets.class_targets(cells, *named[0], self._classes)
-        only_tested = np.flatnonzero(~np.isin(y[trained:], y[:trained]))
-        if len(only_tested):
-            row = trained + only_tested[0]
+        untrained = np.flatnonzero(~np.isin(y[trained:], y[:trained]))
+        if len(untrained):
+            row = trained + untrained[0]
             raise InputError(
                 f"{cells.locate(row)}: the label {labels[y[row]]!r} is only in the test rows. "
                 f"Training has {first_few(repr(labels[label]) for label in np.unique(y[:trained]))}. "
