@@ -31,6 +31,7 @@ _SYSTEM = {"/dev", "/etc", "/proc", "/sys", "/usr/lib", "/usr/share", f"{sys.pre
 _NO_INPUTS = tuple(f"{folder}/" for folder in {*_SYSTEM, site.getusersitepackages(), _FEDLOOM.rstrip("/")})
 _SHOWS_SOURCE = re.compile(r"(linecache|inspect|tokenize)\.py$")
 _READER = re.compile(r"load|read|open|from_|__init__")
+_TESTS_FOR_FILES = ("exists", "lexists", "isfile", "is_file")
 _SETTINGS = (".cfg", ".ini", ".json", ".toml", ".yaml", ".yml")
 _MOST_SETTINGS = 16
 # A file's times are coarse, so one that was written just now may be written again and keep them.
@@ -158,7 +159,7 @@ def only_of_settings() -> Iterator[None]:
 
 @contextlib.contextmanager
 def also_by_libraries() -> Iterator[None]:
-    """Also note the paths that the user's code hands to a library's reader, since compiled code opens files unseen.
+    """Also note the paths that the user's code looks for, or hands to a library's reader: no audit event does.
 
     It slows Python down, so it is for factories and not for training.
     """
@@ -176,7 +177,9 @@ def _on_call(frame: FrameType, event: str, _: Any) -> None:
     if event != "call" or not frame.f_back or frame.f_back.f_code.co_filename not in _watched:
         return
     code = frame.f_code
-    if "-packages" not in code.co_filename or not _READER.match(code.co_name):
+    is_reader = "-packages" in code.co_filename and _READER.match(code.co_name)
+    looks_for_file = code.co_name in _TESTS_FOR_FILES and code.co_filename not in _watched
+    if not (is_reader or looks_for_file):
         return
     arguments = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
     mode = frame.f_locals.get("mode")
@@ -184,8 +187,9 @@ def _on_call(frame: FrameType, event: str, _: Any) -> None:
         return
     for path in [os.fspath(each) for each in arguments if isinstance(each, str | Path)]:
         is_model = code.co_name == "from_pretrained" and Path(path).is_dir()
-        for file in filter(os.path.isfile, files_in(path) if is_model else [path]):
-            _note("open", file, os.O_RDONLY, frame.f_back)
+        for file in files_in(path) if is_model else [path]:
+            if looks_for_file or os.path.isfile(file):  # noqa: PTH113  # An argument may be too long for a path.
+                _note("open", file, os.O_RDONLY, frame.f_back)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:

@@ -11,6 +11,7 @@ import torch
 
 import fedloom
 from fedloom.core import user_code
+from fedloom.runtime.run_code import RunCode
 from fedloom.sweeps.cells import identity
 from tests import tiny
 
@@ -139,6 +140,26 @@ def test_a_file_counts_that_a_module_read_as_the_program_imported_it(lab):
     lab.write({"cfg.json": "6"})
     with pytest.raises(fedloom.InputError, match="or to a file that it reads"):
         width(options(lab))
+
+
+@pytest.mark.parametrize("is_there", ["os.path.exists(file)", "os.path.isfile(file)", "file.exists()", "opens(file)"])
+def test_a_file_that_the_code_looked_for_in_vain_counts_once_it_is_there(lab, is_there):
+    reader = f"""
+import contextlib, os
+def opens(file):
+    with contextlib.suppress(FileNotFoundError):
+        return file.read_text()
+def width():
+    file = Path(HERE, 'override.json')
+    return 6 if {is_there} else 5
+"""
+    lab.write({"models.py": READING.format(reader)})
+    assert width(options(lab)) == 5
+    code = RunCode.of(options(lab))
+    assert code.changed_reads() == []
+    lab.write({"override.json": "{}"})
+    assert code.changed_reads() == [str(lab.folder / "override.json")]
+    assert width(options(lab)) == 6
 
 
 def test_a_live_function_reads_its_file_anew(lab):
