@@ -117,7 +117,7 @@ async def _keep_jobs_going(ready: Ready, jobs: int, certificate: str, options: d
 
 
 def _cluster(certificate: str, options: dict[str, Any]) -> Any:
-    from dask_jobqueue import SLURMCluster
+    from dask_jobqueue.slurm import SLURMCluster
 
     def with_ours(name: str, ours: list[str]) -> list[str]:
         theirs = options.get(name) or dask.config.get(f"jobqueue.slurm.{name}") or []
