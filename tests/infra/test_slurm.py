@@ -25,12 +25,14 @@ pytestmark = pytest.mark.system
 
 ROOT = Path(__file__).parents[2]
 # A job's id is that of its process group. Its temporary folder is too deep for a Unix socket,
-# so that every call crosses the network, as it would to another node.
+# so that every call crosses the network, as it would to another node. The first job dawdles, so that it cannot
+# finish a run before it is killed.
 SBATCH = """#!/bin/bash
 set -m
 cd "$SPOOL"
 script=$(mktemp script.XXXX) && cp "$1" "$script"
 export TMPDIR=$SPOOL/$(printf 'node%.0s' {1..30}) && mkdir -p "$TMPDIR"
+[ -e submitted ] || export TEST_PAUSE_S=0.5
 bash "$script" > "$script.out" 2>&1 < /dev/null &
 echo $! >> submitted
 echo "Submitted batch job $!"
@@ -119,11 +121,11 @@ def test_a_sweep_has_the_weights_of_simulate_though_its_job_ends_in_the_middle(s
         found = mlflow.get_experiment_by_name("slurm")
         return mlflow.search_runs([found.experiment_id], condition) if found else []
 
-    base = {name: value for name, value in experiment("FedAvg", 0, rounds=12).items() if name not in ("name", "seed")}
+    base = {name: value for name, value in experiment("FedAvg", 0, rounds=40).items() if name not in ("name", "seed")}
     variants = {name: {"strategy": strategy} for name, strategy in STRATEGIES.items()}
     file = write_options(tmp_path, {"name": "slurm", "base": base, "variants": variants}, "stragglers.yaml")
     (tmp_path / "recipe.py").write_text(recipe(jobs=1, cores=2))
-    env = os.environ | cli.env | {"PYTHONPATH": str(ROOT), "TEST_PAUSE_S": "0.05"}
+    env = os.environ | cli.env | {"PYTHONPATH": str(ROOT)}
     with (tmp_path / "output").open("w") as output:
         driver = subprocess.Popen([sys.executable, "recipe.py"], cwd=tmp_path, env=env, stdout=output, stderr=output)
     try:
