@@ -13,16 +13,23 @@ from fedloom.runtime.stored_run import PersonalWeights, StorePath
 
 
 def load_result(run_id: str, *, objects: Any = None, store: StorePath = None, edited_code: bool = False) -> Result:
-    """Load the result of a tracked run that has ended. `run_id` may be just the start of the id.
+    """Load the result of a tracked run that has ended.
 
-    The other arguments are as for `load_model`. Only the personal models of a run of fedloom 0.1 or 0.2 need them.
+    Only the personal models of a run that fedloom 0.1 or 0.2 made need the arguments after `run_id`.
+
+    Args:
+        run_id: The run's id, or the start of it.
+        objects: The live objects that the run was given in another process: alone, in a list, or in its options.
+        store: The folder or the s3:// address of the run's store, if that has moved.
+        edited_code: Whether to use your code as it is now, even if it has changed since the run.
     """
     run = FinishedRun.find(run_id)
     run.require_ended()
     with run.files("weights.safetensors", "model.json", "history.csv", "uploads.parquet", "clients.csv") as files:
         weights_file, model_file, history, uploads, clients = files
         weights = safetensors.torch.load_file(weights_file)
-        in_order = [name for name in json.loads(model_file.read_text()).get("tensors", []) if name in weights]
+        tensors = json.loads(model_file.read_text()).get("tensors", [])
+        in_order = [name for name in tensors if name in weights]
         weights = {name: weights[name] for name in [*in_order, *weights]}
         personal = PersonalWeights(run, objects, store, edited_code)
         return Result(

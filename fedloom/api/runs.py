@@ -29,9 +29,19 @@ def run(
 ) -> "Result":
     """Run an experiment as `fedloom run` does: as a Prefect flow on Dask, tracked in MLflow.
 
-    `options` are a mapping, a path or an Experiment. With `resume`, a run's id or the start of it, that run continues
-    from its checkpoint; the options may then be left out, or may change `stop`. It goes on with its own copy of your
-    code, unless you ask for the `edited_code`. The rest are the command's flags.
+    Args:
+        options: The experiment's options: a mapping, an `Experiment`, or the path of a file. With `resume` they may be
+            left out, or may change `stop`.
+        resume: The id, or the start of the id, of a run to continue from its last checkpoint.
+        edited_code: Whether a resumed run goes on with your code as it is now, and not with its own copy.
+        workers: The number of local Dask workers. By default there is one for each core or GPU.
+        device: cpu, cuda or mps. By default it is FEDLOOM_DEVICE, or else cpu.
+        store: A folder or an s3:// address for shards and checkpoints. By default it is FEDLOOM_STORE, or else a
+            folder in the home.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The run's result, as `load_result` loads it.
     """
     resources = Resources.of(workers, device, store)
     display = Display(quiet=not progress)
@@ -53,7 +63,8 @@ def run(
     try:
         summary = launch(experiment, resume, resources, display, edited_code)
     except BaseException as error:
-        if stopped := display.summary:
+        stopped = display.summary
+        if stopped:
             error.add_note(f"To continue from the last checkpoint: fedloom.run(options, resume='{stopped.run_id}')")
         raise
     from fedloom.api.results import load_result
@@ -96,7 +107,8 @@ def options_to_resume(record: RunRecord, given: Mapping[str, Any], edited_code: 
             f"{name.removesuffix('.factory')} {change}, and a resumed run can change only stop. "
             f"Give it as it was, or {way_out}."
         )
-    if missing := [live.label(each) for each in options.references() if live.is_live(each) and not live.among([each])]:
+    missing = [live.label(each) for each in options.references() if live.is_live(each) and not live.among([each])]
+    if missing:
         raise InputError(
             f"Run {record.run_id} was given Python objects ({', '.join(missing)}), which are not stored. "
             f"Resume it from Python, with the same objects: fedloom.run(options, resume='{record.run_id}')."

@@ -37,14 +37,18 @@ _FILES = "options.yaml", "model.json", "weights.safetensors"
 def load_model(
     run_id: str, client: int | None = None, *, objects: Any = None, store: StorePath = None, edited_code: bool = False
 ) -> nn.Module:
-    """Load a finished run's trained module, in evaluation mode. `run_id` may be just the start of the id.
+    """Load a finished run's trained module, in evaluation mode.
 
     `module.preprocess(raw)` makes its input from a table, images or text, as the run did, and `module.labels`
-    names its classes. With `client`, it is that client's personal model.
+    names its classes. Under `model.type: python`, loading runs the run's own copy of your code.
 
-    Under `model.type: python` this runs the run's own copy of your code or, with `edited_code`, your code as it is now.
-    If the model was given as a live object by another process, give it again in `objects`: alone, in a list, or in the
-    run's or the sweep's options. `store` says where the store is, if it has moved and fedloom 0.1 or 0.2 made the run.
+    Args:
+        run_id: The run's id, or the start of it.
+        client: The number of the client whose personal model is loaded. By default it is the global model.
+        objects: The model, if another process gave it as a live object: alone, in a list, or in the run's or the
+            sweep's options.
+        store: The folder or the s3:// address of the store, if it has moved and fedloom 0.1 or 0.2 made the run.
+        edited_code: Whether to build the module from your code as it is now, and not from the run's copy.
     """
     run = FinishedRun.find(run_id)
     code = _kept_code(run)

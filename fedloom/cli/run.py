@@ -1,4 +1,4 @@
-"""fedloom run, and fedloom resume."""
+"""The commands `fedloom run` and `fedloom resume`."""
 
 import json
 import shlex
@@ -54,8 +54,10 @@ def resume(
     from fedloom.storage.records import find_run, latest_run
     from fedloom.storage.store import Store
 
-    overrides, kept_in = parse_assignments(assignments or []), Store.at(flags.store)
-    if others := [key for key in overrides if key.partition(".")[0] != "stop"]:
+    overrides = parse_assignments(assignments or [])
+    kept_in = Store.at(flags.store)
+    others = [key for key in overrides if key.partition(".")[0] != "stop"]
+    if others:
         raise InputError(f"--set {others[0]}: a resumed run can change only stop. Start a new run instead.")
     record = find_run(kept_in, run_id) if run_id else latest_run(kept_in, or_ended=bool(overrides))
     _launch(options_to_resume(record, overrides), record.run_id, flags, edited_code)
@@ -65,7 +67,8 @@ def _launch(options: "Experiment", resume: str | None, flags: RunFlags, edited_c
     from fedloom.api.runs import launch
     from fedloom.storage.store import Store
 
-    display, resources = Display(), flags.resources()
+    display = Display()
+    resources = flags.resources()
     try:
         with stoppable(lambda: "Stopped." if display.summary else "Stopped before the run began."):
             summary = launch(options, resume, resources, display, edited_code)
@@ -95,7 +98,8 @@ def _print_summary(summary: Summary) -> None:
     out = Console(highlight=False, soft_wrap=True)
     colour = "green" if summary.status == "finished" else "red"
     out.print(Text.assemble((summary.status.capitalize(), f"bold {colour}"), f": {summary.reason}."))
-    traffic = (filesize.decimal(int(metrics[name])) for name in ("bytes_up", "bytes_down"))
+    up = filesize.decimal(int(metrics["bytes_up"]))
+    down = filesize.decimal(int(metrics["bytes_down"]))
     real = f", {metrics['system/elapsed_s']:,.1f} s real" if "system/elapsed_s" in metrics else ""
     # Only a terminal gets the server's key: other accounts may be able to read a job's log.
     page = link(summary.url) if summary.url and out.is_terminal else summary.url
@@ -110,7 +114,7 @@ def _print_summary(summary: Summary) -> None:
         "Privacy": f"ε = {metrics['epsilon']:.3f}" if "epsilon" in metrics else "",
         "Rounds": f"{summary.rounds:,} in {summary.sim_time_s:,.1f} s simulated{real}",
         "Skipped": f"{metrics['rounds_skipped']:,.0f} of those rounds" if metrics["rounds_skipped"] else "",
-        "Traffic": "{} up, {} down".format(*traffic),
+        "Traffic": f"{up} up, {down} down",
         "Weights": (summary.weights_sha256 or "")[:16],
         "See it": page or f"run `fedloom up`, and open run {summary.run_id} in MLflow",
     }

@@ -1,4 +1,4 @@
-"""fedloom up."""
+"""The command `fedloom up`."""
 
 import contextlib
 import os
@@ -74,8 +74,8 @@ def up(
         print("Start a run:")
         forms = {name: link(f"{prefect}/deployments/deployment/{id}/run") for name, id in services.deployments.items()}
         for name, sweep in sweeps.items():
-            if when := sweep.schedule:
-                forms[name] += f"  (and at '{when.cron}', {when.timezone})"
+            if sweep.schedule:
+                forms[name] += f"  (and at '{sweep.schedule.cron}', {sweep.schedule.timezone})"
         print_fields(forms, max(map(len, forms)) + 2)
         print("Ready. Ctrl-C stops everything.", flush=True)
         try:
