@@ -38,6 +38,7 @@ _IN_THE_HOME = (
 
 
 def home() -> Path:
+    """The folder for fedloom's own files: FEDLOOM_HOME, or else ~/.fedloom."""
     return Path(os.environ.get("FEDLOOM_HOME") or "~/.fedloom").expanduser().absolute()
 
 
@@ -68,6 +69,7 @@ def switch_telemetry_off() -> None:
 
 
 def amount_from_environment(variable: str, default: float) -> float:
+    """The number, at least 0, that an environment variable holds, or `default` if it is not set."""
     given = os.environ.get(variable) or default
     try:
         if 0 <= float(given) < math.inf:
@@ -83,4 +85,5 @@ def bypass_proxy_for_loopback() -> None:
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if is_set and listed != "*":
         hosts = dict.fromkeys([*filter(None, listed.split(",")), "localhost", "127.0.0.1", "::1"])
-        os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join(hosts)))
+        os.environ["no_proxy"] = ",".join(hosts)
+        os.environ["NO_PROXY"] = ",".join(hosts)

@@ -39,7 +39,7 @@ class _Origin(NamedTuple):
 
     source: Source
     spec: ModuleSpec | None
-    """A reload gives the module another."""
+    """The module's spec when it was run. A reload gives the module another."""
     is_ours: bool
     """Whether fedloom imported it."""
 
@@ -87,7 +87,8 @@ def forget_outdated(working_folder: str) -> None:
     """
     with lock:
         files = reads.forget_changed(lambda function: True, working_folder)
-        _take_out(_with_dependents({each.source.name for each in list(_origins.values()) if each.source.path in files}))
+        readers = {each.source.name for each in list(_origins.values()) if each.source.path in files}
+        _take_out(_with_dependents(readers))
 
 
 def refresh(sources: Sequence[Source]) -> bool:
@@ -208,10 +209,14 @@ def _members(module: ModuleType) -> dict[str, _Member]:
 
 def _agrees(members: dict[str, _Member], fresh: dict[str, _Member], again: dict[str, _Member]) -> bool:
     """Whether a module has what two trial imports gave. Where those differ, as random draws do, only code counts."""
-    return all(
-        name in members and (members[name] == each if each == again.get(name) else members[name].code == each.code)
-        for name, each in fresh.items()
-    )
+    for name, expected in fresh.items():
+        if name not in members:
+            return False
+        is_repeatable = expected == again.get(name)
+        is_same = members[name] == expected if is_repeatable else members[name].code == expected.code
+        if not is_same:
+            return False
+    return True
 
 
 def _may_read_at_import(source: Source) -> bool:

@@ -106,7 +106,9 @@ def with_references(options: Any) -> Any:
 
 
 def find(reference: str) -> Live:
-    if (live := _known.get(reference)) is None:
+    """The live object of a reference. Raises InputError if this process was not given it."""
+    live = _known.get(reference)
+    if live is None:
         raise InputError(
             f"{label(reference)} was given as a Python object, so only a call from Python can supply it. "
             "Pass it again, as in fedloom.run(options, resume=run_id) or fedloom.load_model(run_id, objects=options)."
@@ -153,8 +155,9 @@ def source_of_copy(value: object) -> Live | None:
 
 
 def among(references: Iterable[str]) -> list[Live]:
-    """Those of the references that are of live objects in this process."""
-    return [live for reference in references if (live := _known.get(reference))]
+    """The live objects that this process has for any of these references."""
+    found = (_known.get(reference) for reference in references)
+    return [live for live in found if live]
 
 
 def keep(references: Iterable[str]) -> None:
@@ -168,10 +171,12 @@ def release_instances() -> None:
 
 
 def label(reference: str) -> str:
-    """What a message or a table calls a reference."""
-    if not (match := REFERENCE.fullmatch(reference)):
+    """The name by which a message or a table calls a reference."""
+    match = REFERENCE.fullmatch(reference)
+    if not match:
         return reference
-    return live.label if (live := _known.get(reference)) else match[2]
+    live = _known.get(reference)
+    return live.label if live else match[2]
 
 
 def source_of(references: Iterable[str]) -> str:
@@ -194,7 +199,7 @@ def _register(given: Any) -> Live:
     live.modules = hashed.modules
     live.imported = hashed.imported
     live.code = hashed.code
-    is_copy = hashed.parameters and value is not given
+    is_copy = bool(hashed.parameters) and value is not given
     reached = ObjectHash(given, with_tensors=False) if is_copy else hashed
     live.originals = [weakref.ref(each) for each in reached.parameters]
     live.original = weakref.ref(given) if is_copy and hasattr(given, "__weakref__") else lambda: None

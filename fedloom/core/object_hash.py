@@ -67,7 +67,8 @@ class ObjectHash:
         return self._seen[id(value)][1]
 
     def _parts(self, value: Any) -> list[Any]:
-        """All that makes a value what it is."""
+        """The parts of a value, which together make it what it is."""
+        torch = sys.modules.get("torch")
         match value:
             case _ if type(value) in (list, tuple) or isinstance(value, set | frozenset):
                 return list(value)
@@ -94,14 +95,15 @@ class ObjectHash:
                 return [value.__wrapped__]
             case staticmethod() | classmethod():
                 return [value.__func__]
-            case _ if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            case _ if torch and isinstance(value, torch.Tensor):
                 if value.requires_grad:
                     self.parameters.append(value)
                 return _tensor_parts(value, torch) if self._with_tensors else [str(value.dtype), value.requires_grad]
         return _pickled_parts(value)
 
     def _function_parts(self, function: FunctionType) -> list[Any]:
-        code, namespace = function.__code__, function.__globals__
+        code = function.__code__
+        namespace = function.__globals__
         parts = [code, function.__defaults__, function.__kwdefaults__, *map(_content, function.__closure__ or ())]
         # A library's decorator gives its own function the name and the module of the user's.
         if self._is_users(namespace.get("__name__")):
@@ -112,20 +114,23 @@ class ObjectHash:
                 elif step.opname == "IMPORT_NAME":
                     module = _users_module(step.argval)
                     parts.append(module)
-                    self.imported.update([step.argval] if module else [])
+                    if module:
+                        self.imported.add(step.argval)
         return parts
 
     def _is_users(self, name: str | None) -> bool:
         module = sys.modules.get(name or "")
         if name == "__main__" or not module:
             return True
-        if is_users := is_users_file(getattr(module, "__file__", None) or ""):
+        is_users = is_users_file(getattr(module, "__file__", None) or "")
+        if is_users:
             self.modules.add(module.__name__)
         return is_users
 
 
 def _attributes(owner: object) -> list[Any]:
-    return sorted(((name, each) for name, each in vars(owner).items() if name not in _BOOKKEEPING), key=lambda x: x[0])
+    attributes = [(name, each) for name, each in vars(owner).items() if name not in _BOOKKEEPING]
+    return sorted(attributes, key=lambda attribute: attribute[0])
 
 
 def _content(cell: Any) -> Any:
@@ -152,7 +157,7 @@ def _users_module(name: str) -> ModuleType | None:
 
 
 def _tensor_parts(tensor: Any, torch: Any) -> list[Any]:
-    """What a tensor is hashed by. Its own pickle will not do, since that holds its address in memory."""
+    """The parts by which a tensor is hashed. Its own pickle will not do, since that holds its address in memory."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return ["no values"]
     values = tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
@@ -160,7 +165,7 @@ def _tensor_parts(tensor: Any, torch: Any) -> list[Any]:
 
 
 def _pickled_parts(value: Any) -> list[Any]:
-    """What any other object is hashed by: that which pickle would keep of it."""
+    """The parts by which any other object is hashed: those that pickle would keep of it."""
     if isinstance(value, io.IOBase) or type(value).__module__ == "_thread":  # an open file, or a lock
         return [getattr(value, "name", None)]
     try:

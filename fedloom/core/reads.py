@@ -187,7 +187,8 @@ def _on_call(frame: FrameType, event: str, _: Any) -> None:
         return
     for path in [os.fspath(each) for each in arguments if isinstance(each, str | Path)]:
         is_model = code.co_name == "from_pretrained" and Path(path).is_dir()
-        for file in files_in(path) if is_model else [path]:
+        files = files_in(path) if is_model else [path]
+        for file in files:
             if looks_for_file or os.path.isfile(file):  # noqa: PTH113  # An argument may be too long for a path.
                 _note("open", file, os.O_RDONLY, frame.f_back)
 
@@ -199,7 +200,12 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if path is None:
         path = "."
     if isinstance(path, str | bytes | os.PathLike):
-        flags = {"open": arguments[-1], "os.rename": os.O_WRONLY}.get(event, os.O_RDONLY)
+        if event == "open":
+            flags = arguments[-1]
+        elif event == "os.rename":
+            flags = os.O_WRONLY
+        else:
+            flags = os.O_RDONLY
         _note(event, os.fsdecode(path), flags, sys._getframe().f_back)
 
 

@@ -51,7 +51,9 @@ def digest_of(module: str, sources: list[Source]) -> str:
     if module.endswith(".py"):
         texts = [source.text for source in sources]
     else:
-        texts = [source.text for source in sources if source.text] or [_library_text(module)]
+        texts = [source.text for source in sources if source.text]
+        if not texts:
+            texts = [_library_text(module)]
         if len(texts) == 1:
             return hashlib.sha256(texts[0]).hexdigest()
     return hashlib.sha256(b"".join(hashlib.sha256(text).digest() for text in texts)).hexdigest()
@@ -119,7 +121,7 @@ def _is_module(stem: Path) -> bool:
 
 
 def _places_of(top: str, is_named: bool) -> list[Path]:
-    """Where Python finds a top-level module of the user's: a package's folders, or a file's path without .py."""
+    """The places where Python finds a top-level module of the user's: a package's folders, or a path without .py."""
     try:
         spec = None if top in sys.stdlib_module_names else importlib.util.find_spec(top)
     except (ImportError, ValueError):
@@ -172,7 +174,8 @@ def _imports(text: bytes, package: str) -> list[list[str]]:
             names += [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             start = outer[: len(outer) + 1 - node.level] if node.level else []
-            start += node.module.split(".") if node.module else []
+            if node.module:
+                start += node.module.split(".")
             names += [[*start, alias.name] for alias in node.names]
     return names
 

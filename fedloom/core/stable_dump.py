@@ -12,8 +12,10 @@ _FORMAT_1: dict[str, list[str]] = json.loads(Path(__file__).with_name("format_1_
 
 def stable_dump(options: BaseModel, path: str = "") -> dict[str, Any]:
     """Dump the section at the dotted `path`. An option that format 1 lacked is left out while it has its default."""
-    fields, dumped = type(options).model_fields, options.model_dump(mode="json")
-    released = _FORMAT_1.get(f"{path}:{dumped['type']}" if "type" in dumped else path, [])
+    fields = type(options).model_fields
+    dumped = options.model_dump(mode="json")
+    section = f"{path}:{dumped['type']}" if "type" in dumped else path
+    released = _FORMAT_1.get(section, [])
     added = [
         name
         for name in sorted(dumped.keys() - released)

@@ -65,7 +65,8 @@ def locate(reference: str, folder: Path) -> str:
     if not module or not function.isidentifier():
         raise ValueError(f"write it as module:function, not '{reference}'")
     file = folder / (module if module.endswith(".py") else module.replace(".", "/") + ".py")
-    if (package := file.with_suffix("") / "__init__.py").is_file() and not module.endswith(".py"):
+    package = file.with_suffix("") / "__init__.py"
+    if package.is_file() and not module.endswith(".py"):
         file = package
     return f"{file.absolute()}:{function}" if module.endswith(".py") or file.is_file() else reference
 
@@ -95,7 +96,8 @@ def call(reference: str, /, *positional: Any, **args: Any) -> Any:
     except TypeError as error:
         hint = " Its first argument is the data's spec, as in `lambda spec: Net()`." if positional else ""
         raise InputError(f"The args do not fit {live.label(reference)}: {error}.{hint}") from None
-    with contextlib.nullcontext() if is_live else _imported(_module_of(reference)), reads.also_by_libraries():
+    in_its_module = contextlib.nullcontext() if is_live else _imported(_module_of(reference))
+    with in_its_module, reads.also_by_libraries():
         return factory(*positional, **args)
 
 
@@ -132,9 +134,10 @@ def pinned(copy: Copy) -> Iterator[None]:
     sources = [source for each in copy.values() for source in each]
     is_edited = not all(map(importing.is_on_disk, sources))
     importable = [source for source in sources if source.is_importable]
+    hidden = [source.name for source in importable] if is_edited else []
     token = _pinned.set(copy)
     try:
-        with importing.set_aside(source.name for source in importable if is_edited), importing.serving(importable):
+        with importing.set_aside(hidden), importing.serving(importable):
             yield
     finally:
         _pinned.reset(token)
@@ -150,7 +153,7 @@ def files_read(references: Collection[str], on_workers: Iterable[reads.Log] = ()
 
 
 def files_read_by_function(reference: str) -> dict[str, set[str]]:
-    """As `files_read`, but without what the other functions of the same modules have read."""
+    """The files that one function has read, without those that only other functions of its modules have."""
     sources = [source for each in copy_of([reference]).values() for source in each]
     functions = {reads.Function.of(code) for code in ObjectHash(load(reference), with_tensors=False).code}
     functions |= {reads.Function(source.path, "<module>", 1) for source in sources}
@@ -189,14 +192,15 @@ def pack(value: object, references: list[str], reduce: Callable[[Any], Any] = la
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle, but code keeps its file name, and a class that is sent by value always unpickles as a copy."""
+    """A cloudpickler under which code keeps its file name, and a class sent by value always unpickles as a copy."""
 
     def __init__(self, file: io.BytesIO, reduce: Callable[[Any], Any]) -> None:
         super().__init__(file)
         self._reduce = reduce
 
     def reducer_override(self, value: object) -> Any:
-        if (reduced := self._reduce(value)) is not NotImplemented:
+        reduced = self._reduce(value)
+        if reduced is not NotImplemented:
             return reduced
         if isinstance(value, CodeType):
             # Later versions of marshal's format depend on reference counts, so equal code would give other bytes.

@@ -10,7 +10,8 @@ from pathlib import Path
 from fedloom.core.errors import RunError
 
 _WHERE = "It arose in "
-_MOST_FRAMES, _MOST_MESSAGE_LINES = 10, 10
+_MOST_FRAMES = 10
+_MOST_MESSAGE_LINES = 10
 
 
 @contextlib.contextmanager

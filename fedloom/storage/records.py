@@ -20,7 +20,7 @@ STARTING = "starting"
 
 
 class LaterFormat(InputError):
-    """A later version of fedloom wrote this."""
+    """A stored run is in a format that only a later version of fedloom can read."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class RunRecord:
     run_id: str
     options: dict[str, Any]
     shards: str
-    """The digest of its shards."""
+    """The digest of the run's shards."""
     fingerprints: dict[str, str]
     """In formats 1 and 2, hashes of the user's modules and of a trace of devices. Later runs have code.json."""
     platform: dict[str, str]
-    """The device and the versions that it began with."""
+    """The device and the versions that the run began with."""
     updated: float
     ended: bool = False
     has_personal_models: bool | None = None
@@ -78,7 +78,7 @@ def require_known_format(record: dict[str, Any], where: Store) -> None:
 
 
 def find_run(store: Store, run_id: str) -> RunRecord:
-    """The record of the run with this id, or with an id that starts so."""
+    """The record of the run with this id, or of the one run whose id begins with it."""
     matches = run_ids(store, run_id) if run_id else []
     if len(matches) > 1:
         raise InputError(f"{len(matches)} runs start with {run_id}. Give more of the id.")
@@ -101,5 +101,6 @@ def latest_run(store: Store, or_ended: bool) -> RunRecord:
 
 
 def run_ids(store: Store, prefix: str = "") -> list[str]:
+    """The ids of the store's runs that begin with `prefix`."""
     runs = store / "runs"
     return [name for name in runs.names() if name.startswith(prefix) and runs.exists(f"{name}/run.json")]

@@ -53,7 +53,9 @@ def _weights_a_biased_selection(run: Run) -> bool:
 
 
 def _selection(run: Run) -> str | None:
-    return getattr(getattr(run.options.strategy, "selection", None), "type", None)
+    """The type of the strategy's selection, or None if it has none."""
+    selection = getattr(run.options.strategy, "selection", None)
+    return getattr(selection, "type", None)
 
 
 CORRECTIONS = (
