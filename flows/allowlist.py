@@ -29,8 +29,12 @@ def check_allowed(references: Iterable[str]) -> None:
 
 
 def _parts(entry: str) -> tuple[str, str | None]:
+    """An entry's module, with a file's path resolved, and its function. That is None if it names a whole module."""
     module, colon, function = entry.rpartition(":")
     if not colon or not function.isidentifier():
-        module, function = entry, ""
+        module = entry
+        function = ""
     module = user_code.locate(f"{module}:any", Path.cwd()).rpartition(":")[0]
-    return str(Path(module).resolve()) if module.endswith(".py") else module, function or None
+    if module.endswith(".py"):
+        module = str(Path(module).resolve())
+    return module, function or None

@@ -1,4 +1,4 @@
-"""Running a sweep's cells or trials side by side on one cluster. Each is a task, and one that lasts has a subflow."""
+"""Running a sweep's cells or trials side by side. Each is a Prefect task, and one that lasts has a subflow."""
 
 import contextlib
 import dataclasses
@@ -82,13 +82,15 @@ def run_and_record(
 
 def run_cells(jobs: list[CellRun], runtime: Runtime, on_end: Callable[[int], None]) -> list[tuple[CellRun, str]]:
     """Run the cells, and return those that failed, with the reasons. `on_end` hears now and then how many are left."""
-    stop, first_to_fail = threading.Event(), dict[str, CellRun]()
+    stop = threading.Event()
+    first_to_fail: dict[str, CellRun] = {}
 
     def attempt(job: CellRun) -> str | None:
         if stop.is_set():
             return None
         try:
-            callback = (runtime.callback.trial if job.until else runtime.callback.cell)(job.cell.name)
+            callback_for = runtime.callback.trial if job.until else runtime.callback.cell
+            callback = callback_for(job.cell.name)
             with giving_up_when(stop), blaming_full_disk(home()):
                 _run_cell(job, dataclasses.replace(runtime, callback=callback, stop=stop))
         except Diverged:
@@ -100,7 +102,8 @@ def run_cells(jobs: list[CellRun], runtime: Runtime, on_end: Callable[[int], Non
             reason = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
             if not stop.is_set():
                 # Many cells may fail in the same place, and at the same moment. It is shown once.
-                details = explain_user_error(error) if first_to_fail.setdefault(reason, job) is job else None
+                is_first = first_to_fail.setdefault(reason, job) is job
+                details = explain_user_error(error) if is_first else None
                 log.warning("%s failed: %s", job.cell.name, details or reason)
                 log.info("Where it failed:", exc_info=True)
             return reason
@@ -108,10 +111,12 @@ def run_cells(jobs: list[CellRun], runtime: Runtime, on_end: Callable[[int], Non
 
     attempts: list[futures.Future[str | None]] = []
     running: set[futures.Future[str | None]] = set()
-    told, told_at = len(jobs), -math.inf
+    told = len(jobs)
+    told_at = -math.inf
     with futures.ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
         try:
-            while (waiting := jobs[len(attempts) :]) or running:
+            while len(attempts) < len(jobs) or running:
+                waiting = jobs[len(attempts) :]
                 # One more than there are workers now, since a cell leaves them idle while it aggregates or saves.
                 limit = min(len(runtime.executor.workers()) + 1, _MOST_AT_ONCE) if waiting else 0
                 for job in waiting[: max(limit - len(running), 0)]:
@@ -121,7 +126,8 @@ def run_cells(jobs: list[CellRun], runtime: Runtime, on_end: Callable[[int], Non
                 raise_if_paused()
                 left = len(jobs) - len(attempts) + len(running)
                 if left < told and (not left or time.monotonic() - told_at >= _RECOUNT_S):
-                    on_end(told := left)
+                    told = left
+                    on_end(left)
                     told_at = time.monotonic()
         except BaseException:
             stop.set()
@@ -129,7 +135,8 @@ def run_cells(jobs: list[CellRun], runtime: Runtime, on_end: Callable[[int], Non
             while futures.wait(attempts, _ROUND_END_S).not_done:
                 runtime.executor.cancel()
             raise
-    return [(job, reason) for job, outcome in zip(jobs, attempts, strict=True) if (reason := outcome.result())]
+    reasons = [each.result() for each in attempts]
+    return [(job, reason) for job, reason in zip(jobs, reasons, strict=True) if reason]
 
 
 @uncached_task(lambda parameters: parameters["job"].cell.name)

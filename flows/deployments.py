@@ -33,7 +33,8 @@ def deployments(files: list[Path]) -> list[RunnerDeployment]:
     ]
     for file in files:
         options = load_sweep(file)
-        schedules = [Cron(when.cron, timezone=when.timezone)] if (when := options.schedule) else []
+        when = options.schedule
+        schedules = [Cron(when.cron, timezone=when.timezone)] if when else []
         name = deployment_name(options.name)
         served.append(
             _deployment(sweep_file, name, parameters={"file": str(file)}, schedules=schedules, concurrency_limit=1)
@@ -60,9 +61,9 @@ def serve(ready: Ready, owns_server: bool, files: list[str]) -> None:
     if owns_server:
         _end_orphans()
     runner = Runner("fedloom", query_seconds=_POLL_S, limit=_MOST_AT_ONCE)
-    ids = {
-        deployment.name: str(runner.add_deployment(deployment)) for deployment in deployments(list(map(Path, files)))
-    }
+    ids = {}
+    for deployment in deployments([Path(file) for file in files]):
+        ids[deployment.name] = str(runner.add_deployment(deployment))
 
     async def run() -> None:
         running = asyncio.create_task(runner.start())

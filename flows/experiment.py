@@ -13,6 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from fedloom.core import live
 from fedloom.core.errors import RunError, StateLost
+from fedloom.data.shards import Shards
 from fedloom.engine.tables import Row
 from fedloom.flows.allowlist import check_allowed
 from fedloom.flows.form import Form
@@ -40,7 +41,8 @@ Subflow = Callable[[Callable[[], Summary]], Summary]
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 3.0, 30.0
+_SHORTEST_INTERVAL_S = 3.0
+_LONGEST_INTERVAL_S = 30.0
 _MOST_SAVING = 0.05
 """The largest share of a run's time that checkpoints may take."""
 _MOST_LOSSES_WITHOUT_PROGRESS = 5
@@ -107,9 +109,14 @@ def run_experiment(
     With `until`, it pauses with a checkpoint at the first evaluation for which `until(row)` is true.
     A sweep's cell, which has no flow run of its own yet, gives `subflow`.
     """
+
+    def prepare() -> Shards:
+        return shard(options, download(options, runtime), runtime)
+
     open_run = partial(resume_run, resume, edited_code) if resume else partial(start_run, name)
-    with open_run(options, lambda: shard(options, download(options, runtime), runtime), runtime, tags) as tracked:
-        tracker, tracked.until = tracked.tracker, until
+    with open_run(options, prepare, runtime, tags) as tracked:
+        tracker = tracked.tracker
+        tracked.until = until
         try:
             runtime.callback.started(tracker.run_id, tracked.run)
             attach_files(tracker.uri, tracker.run_id, _description(tracked.run.options))
@@ -147,8 +154,13 @@ def raise_if_diverged(summary: Summary) -> None:
 
 def _run_cell(tracked: TrackedRun, subflow: Subflow) -> Summary:
     """Run the first seconds where we are, and what remains in a subflow: one takes longer to record than a tiny run."""
+
+    def first_seconds() -> None:
+        if tracked.goes_on:
+            _run_to_checkpoint(tracked, _SHORTEST_INTERVAL_S)
+
     _log_start(tracked)
-    _with_recovery(tracked, lambda: tracked.goes_on and _run_to_checkpoint(tracked, _SHORTEST_INTERVAL_S))
+    _with_recovery(tracked, first_seconds)
     if not tracked.goes_on:
         return _with_recovery(tracked, partial(_run_to_end, tracked))
 
@@ -186,7 +198,8 @@ def _with_recovery(tracked: TrackedRun, work: Callable[[], T]) -> T:
 
 def _run_to_end(tracked: TrackedRun) -> Summary:
     """Run the remaining rounds, with a checkpoint every few seconds, and attach the results."""
-    run, bar = tracked.run, ProgressBar()
+    run = tracked.run
+    bar = ProgressBar()
     bar.show(run.progress, _status_line(tracked))
     interval_s = 0.0
     while tracked.goes_on:

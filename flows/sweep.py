@@ -43,13 +43,8 @@ from fedloom.tasks.sweep import check, publish, sharding
 
 log = logging.getLogger(__name__)
 
-EXAMPLE = Comparison(
-    base=Experiment.model_validate({"data": {"source": {"users": 100}}, "stop": {"rounds": 20}}).model_dump(
-        mode="json"
-    ),
-    grid={"train.epochs": [1, 2]},
-    seeds=[0, 1, 2],
-)
+_EXAMPLE_BASE = Experiment.model_validate({"data": {"source": {"users": 100}}, "stop": {"rounds": 20}})
+EXAMPLE = Comparison(base=_EXAMPLE_BASE.model_dump(mode="json"), grid={"train.epochs": [1, 2]}, seeds=[0, 1, 2])
 
 
 @dataclass(frozen=True)
@@ -126,7 +121,8 @@ def _run_sweep(options: Comparison, fresh_seeds: int) -> Outcome:
         failed += [name for name in reuse.outdated_meanwhile() if name not in failed]
         runs = tracked.runs()
         summaries = [tracked.summary(runs[identity]) for identity in identities if identity in runs]
-        outcome = Outcome(summaries, failed, *publish(tracked, runtime), tracked.comparison_page())
+        report, files = publish(tracked, runtime)
+        outcome = Outcome(summaries, failed, report, files, tracked.comparison_page())
     if failed:
         raise CellsFailed(outcome)
     return outcome

@@ -32,7 +32,9 @@ class Tuner:
     """Runs the searches of a sweep. The trials that MLflow has already are read, and not run again."""
 
     def __init__(self, name: str, plan: Plan, runtime: Runtime) -> None:
-        self._name, self._runtime, self._shards_of = name, runtime, sharding(runtime)
+        self._name = name
+        self._runtime = runtime
+        self._shards_of = sharding(runtime)
         metrics = check_searches(plan, self._shards_of, runtime)
         self._tracked = TrackedSweep(runtime.tracking_uri, f"{name[:190]} (trials)")
         self.searches = [
@@ -46,11 +48,15 @@ class Tuner:
 
     def run(self, on_wait: Callable[[], None]) -> None:
         """Take every search to its end. `on_wait` is called whenever trials are about to run."""
-        while due := [(search, trial) for search in self.searches for trial in search.due()]:
+        while True:
+            due = [(search, trial) for search in self.searches for trial in search.due()]
+            if not due:
+                break
             for _, trial in due:
                 self._settle(trial)
             runs = self._tracked.runs()
-            if waiting := [(search, trial) for search, trial in due if not self._read(search, trial, runs)]:
+            waiting = [(search, trial) for search, trial in due if not self._read(search, trial, runs)]
+            if waiting:
                 on_wait()
                 self._run(waiting, runs)
         self._close_paused_runs()
@@ -64,9 +70,10 @@ class Tuner:
             self._reuse.settle(trial.cell.name, self._identity(trial), options, self._shards_of(options))
 
     def _read(self, search: Search, trial: Trial, runs: dict[str, MlflowRun]) -> bool:
-        """Score a trial at its rung, if its run has come so far."""
+        """Score a trial at its rung if its run has come so far, and return whether it has."""
         tags = self._tags(search, trial)
-        if not (run := runs.get(self._identity(trial))):
+        run = runs.get(self._identity(trial))
+        if not run:
             return False
         trial.run_id = run.info.run_id
         if not trial.scores:
@@ -78,7 +85,8 @@ class Tuner:
         """Run the trials to their rungs, and score them. Equal settings share a trial's run."""
         jobs: dict[str, CellRun] = {}
         for search, trial in sorted(waiting, key=lambda each: -each[0].rung(each[1])):
-            if (key := self._identity(trial)) not in jobs:
+            key = self._identity(trial)
+            if key not in jobs:
                 job = job_for(trial.cell, self._tags(search, trial), key, runs.get(key), self._tracked, self._runtime)
                 until = functools.partial(has_reached, stop=trial.cell.experiment.stop, share=search.rung(trial))
                 jobs[key] = dataclasses.replace(job, until=until)
@@ -92,13 +100,15 @@ class Tuner:
 
     def _close_paused_runs(self) -> None:
         """End the runs of the trials that will not go on, so that they wait for nothing and can be cleaned up."""
-        runs, store = self._tracked.runs(), self._runtime.store
+        runs = self._tracked.runs()
+        store = self._runtime.store
         for search in self.searches:
             for trial in search.trials:
                 run = runs.pop(self._identity(trial), None)
                 if run is None or status_of(run) != "paused" or trial.status == "failed":
                     continue
-                if run_folder(store, run_id := run.info.run_id).exists("run.json"):
+                run_id = run.info.run_id
+                if run_folder(store, run_id).exists("run.json"):
                     dataclasses.replace(RunRecord.read(store, run_id), ended=True).write(store)
                 if trial.status == "diverged":
                     self._tracked.end(run_id, "diverged", f"its {search.metric} was not finite")
@@ -106,7 +116,8 @@ class Tuner:
                     self._tracked.end(run_id, "pruned", f"it was not in the best third by {search.metric}")
 
     def _show(self, left: int) -> None:
-        begun, planned = sum(len(each.trials) for each in self.searches), sum(each.planned for each in self.searches)
+        begun = sum(len(each.trials) for each in self.searches)
+        planned = sum(each.planned for each in self.searches)
         text = f"Tuning: {begun} of {planned} trials begun, {left} under way"
         self._runtime.callback.stage(text)
         self._bar.show(max(begun - left, 0) / planned, text)

@@ -76,7 +76,9 @@ def start_services(
         pages = _prefect_pages(addresses[PREFECT])
         env = addresses | prefect_variables(addresses[PREFECT])
         env |= {"FEDLOOM_DEVICE": device, "FEDLOOM_STORE": store.url, "PREFECT_UI_URL": pages}
-        env |= {"PREFECT_LOGGING_EXTRA_LOGGERS": "fedloom", **(prefect_home() if PREFECT in started else {})}
+        env["PREFECT_LOGGING_EXTRA_LOGGERS"] = "fedloom"
+        if PREFECT in started:
+            env |= prefect_home()
         served = stack.enter_context(serving(files, env, owns_server=PREFECT in started))
         deployments = served.wait_until_ready()
 
@@ -122,7 +124,8 @@ def check_files(files: list[Path]) -> dict[str, Sweep]:
             plan_of(sweep).preflight()
             if sweep.schedule:
                 check_cron(sweep.schedule.cron)
-            if (name := deployment_name(sweep.name)) in ("experiment", "sweep", *sweeps):
+            name = deployment_name(sweep.name)
+            if name in ("experiment", "sweep", *sweeps):
                 raise InputError(f"another deployment is named '{name}'. Give this sweep another `name:`.")
         except InputError as error:
             raise InputError(str(error) if str(file) in str(error) else f"{file}: {error}") from None

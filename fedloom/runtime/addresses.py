@@ -38,15 +38,17 @@ def address(variable: str) -> str | None:
 
 
 def home_database() -> str:
+    """The address of MLflow's database in the home."""
     return f"sqlite:///{home() / 'mlflow.db'}"
 
 
 def tracking_uri() -> str:
+    """The address of MLflow: a running server's, or else that of the home's database."""
     return address(MLFLOW) or home_database()
 
 
 def answers(url: str) -> bool:
-    """Whether a server takes connections. One behind a proxy, or of a kind that we do not know, is taken to."""
+    """Whether a server takes connections. One behind a proxy, or of a kind that we do not know, is assumed to."""
     if url.startswith(UNIX):
         with socket.socket(socket.AF_UNIX) as probe:
             return probe.connect_ex(str(socket_file(url))) == 0
@@ -68,6 +70,7 @@ def socket_file(address: str) -> Path:
 
 
 def without_login(url: str) -> str:
+    """An address without its user and its password."""
     # Not urlsplit, which would stop at a / or a # that a password holds unescaped.
     return re.sub(r"://(?!/).*@", "://", url)
 

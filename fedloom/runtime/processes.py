@@ -86,7 +86,8 @@ class ChildProcess:
 
 
 def _main(target: str, pipe: str, arguments: str) -> None:
-    scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="fedloom-")
+    scratch = tempfile.mkdtemp(prefix="fedloom-")
+    tempfile.tempdir = scratch
 
     def exit_with_parent() -> None:
         # Not sys.stdin, whose lock a forked child would inherit, held.

@@ -24,6 +24,7 @@ _LIBRARIES = ["torch", "numpy", "prefect", "distributed", "mlflow"]
 
 
 def provenance(run: Run, runtime: Runtime) -> dict[str, str]:
+    """The tags that say where a run comes from, and with what it runs."""
     tags = {
         "fedloom.status": "running",
         "fedloom.trainer": run.trainer,
@@ -47,7 +48,8 @@ def arithmetic_of(run: MlflowRun) -> int:
 def flow_run_tags() -> dict[str, str]:
     """The tags that lead to the current flow run."""
     tags = {"prefect.flow_run_id": str(flow_run.id)} if flow_run.id else {}
-    if page := without_login(flow_run.ui_url or ""):
+    page = without_login(flow_run.ui_url or "")
+    if page:
         tags |= {"prefect.url": page, "mlflow.note.content": f"[This run in Prefect]({page})"}
     return tags
 

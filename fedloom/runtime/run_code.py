@@ -55,7 +55,7 @@ class RunCode:
         return json.dumps(vars(self) | {"modules": modules}, indent=1).encode()
 
     def with_reads(self, options: Experiment, on_workers: Iterable[reads.Log] = ()) -> Self:
-        """The same, with what the code has read since. Raises RunError if it has read two versions of one file."""
+        """This record, with what the code has read since. Raises RunError if it has read two versions of one file."""
         read = dict(self.read)
         for path, seen in user_code.files_read(training_references(options), on_workers).items():
             if path not in read and reads.ABSENT not in seen and reads.content_hash(path) == reads.ABSENT:
@@ -72,7 +72,7 @@ class RunCode:
         return [path for path, digest in self.read.items() if reads.content_hash(path) != digest]
 
     def missing_inputs(self, options: Experiment) -> list[str]:
-        """What has changed of all that the run has no copy of."""
+        """The files that have changed, among those that the run has no copy of."""
         copied = {source.path for sources in self.modules.values() for source in sources}
         now = named_files(options) if self.named else {}
         named = [options.params()[option] for option, digest in self.named.items() if now.get(option) != digest]
@@ -122,7 +122,7 @@ def refusal(run_id: str, changed: list[str], way_out: str) -> InputError:
 
 
 def _fingerprint_of_format_2(reference: str) -> str:
-    """It covered a file with its neighbours, or a module alone."""
+    """A reference's hash as format 2 made it: of a file with its neighbours, or of a module alone."""
     module = reference.rpartition(":")[0]
     sources = user_code.copy_of([reference])[module]
     if module.endswith(".py"):

@@ -46,7 +46,8 @@ class Runtime:
 @contextlib.contextmanager
 def current_runtime() -> Iterator[Runtime]:
     """A flow's runtime: the one that its caller opened, or else one from the environment."""
-    if runtime := _current.get(None):
+    runtime = _current.get(None)
+    if runtime:
         yield runtime
         return
     with open_runtime(device=os.environ.get("FEDLOOM_DEVICE", "cpu"), inside_flow=True) as runtime:

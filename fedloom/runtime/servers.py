@@ -42,7 +42,8 @@ class _Kept:
             self._servers.pop(settings).__exit__()
 
 
-_prefect, _clusters = _Kept(), _Kept()
+_prefect = _Kept()
+_clusters = _Kept()
 _last_workers: dict[str, int | None] = {}
 
 
@@ -52,7 +53,8 @@ def own_prefect_server() -> AbstractContextManager[ChildProcess]:
 
 def own_cluster(workers: int | None, device: str) -> AbstractContextManager[ChildProcess]:
     """A cluster of this many workers, by default as many as were last asked for."""
-    workers = _last_workers[device] = workers or _last_workers.get(device)
+    workers = workers or _last_workers.get(device)
+    _last_workers[device] = workers
     # Workers have the environment that they began with, and need S3's keys from it.
     keys = frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
     return _clusters.use((workers, device, home(), keys), lambda: local_cluster(workers, device))

@@ -49,13 +49,14 @@ class PersonalWeights:
 
     @cached_property
     def _from_checkpoint(self) -> PersonalModels:
-        """The run, built again in this process. That writes nothing to its folder."""
+        """The personal models of the run, which is built again in this process. Nothing is written to its folder."""
         store = store_of(self._run, self._given_store)
         record = find_run(store, self._run.run_id)
         folder = run_folder(store, self._run.run_id)
         if record.has_personal_models is False:
             raise InputError(NONE_EXIST)
-        if not (saved := Checkpoints(folder).latest()) or saved.state.round != self._run.rounds:
+        saved = Checkpoints(folder).latest()
+        if not saved or saved.state.round != self._run.rounds:
             raise InputError(
                 f"Personal models are made from a run's last checkpoint, and {folder.url} has none of round "
                 f"{self._run.rounds}. If it was removed, resuming the run trains it again, to the same result. "

@@ -59,7 +59,8 @@ class TrackedRun:
         if phase == "aggregate":
             self.stopwatch.count_round()
         elif phase == "evaluate":
-            self.unlogged.append(row := self.run.state.last_row | lap | self.stopwatch.metrics())
+            row = self.run.state.last_row | lap | self.stopwatch.metrics()
+            self.unlogged.append(row)
             self.latest |= row
         if phase != "train":
             self.runtime.callback.advanced(self.run)
@@ -99,7 +100,8 @@ class Stopwatch:
 
     def __init__(self, worker_memory_mb: Callable[[], float]) -> None:
         self._worker_memory_mb = worker_memory_mb
-        self._started = self._lap_started = time.monotonic()
+        self._started = time.monotonic()
+        self._lap_started = self._started
         self._lap_rounds = 0
         self._seconds: dict[str, float] = defaultdict(float)
         self._memory: dict[str, float] = {}
@@ -125,8 +127,11 @@ class Stopwatch:
 
     def lap(self) -> dict[str, float]:
         """The mean time of a round since the last lap, with whatever else was done meanwhile."""
-        now, rounds, since = time.monotonic(), self._lap_rounds, self._lap_started
-        self._lap_started, self._lap_rounds = now, 0
+        now = time.monotonic()
+        rounds = self._lap_rounds
+        since = self._lap_started
+        self._lap_started = now
+        self._lap_rounds = 0
         return {"system/round_s": (now - since) / rounds} if rounds else {}
 
     def metrics(self) -> dict[str, float]:

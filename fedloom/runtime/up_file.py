@@ -42,7 +42,8 @@ def started_by_up(variable: str) -> str | None:
 
 def given_to_up(variable: str) -> str | None:
     """The address that the running `fedloom up` has from its environment. It may hold a password, so no file has it."""
-    if "process" not in (listed := _read()):
+    listed = _read()
+    if "process" not in listed:
         return None
     try:
         return psutil.Process(listed["process"]).environ().get(variable)

@@ -56,7 +56,8 @@ def check_versions(executor: DaskExecutor) -> None:
     cluster["the scheduler"] = executor.client.run_on_scheduler(versions)
     for package, ours in versions().items():
         theirs = {name: found.get(package, "none") for name, found in sorted(cluster.items())}
-        if others := ", ".join(f"{name} has {version}" for name, version in theirs.items() if version != ours):
+        others = ", ".join(f"{name} has {version}" for name, version in theirs.items() if version != ours)
+        if others:
             if package == "fedloom":
                 raise InputError(f"This is fedloom {ours}, but in Dask's cluster {others}. Install the same on each.")
             log.warning("This is %s %s, but in Dask's cluster %s. Results may differ.", package, ours, others)
@@ -67,7 +68,8 @@ def require_workers_see_store(shards: Shards, store: Store, executor: DaskExecut
     if not store.is_local:
         return
     sees = executor.client.run(Path(shards.url, MANIFEST).is_file, on_error="ignore")
-    if blind := sorted(worker for worker, does in sees.items() if not does):
+    blind = sorted(worker for worker, does in sees.items() if not does)
+    if blind:
         raise InputError(
             f"The store {store.url} is a folder that the workers {', '.join(blind)} cannot see. "
             "Give --store an s3:// address, or a folder that every machine has at the same path."
@@ -98,11 +100,12 @@ def losses_as_state_lost(client: Client, stop: threading.Event) -> Iterator[None
 
 
 def _raise_if_refused(client: Client) -> None:
-    """For the whole timeout, Dask would retry a scheduler that is gone for good or is back with a wrong certificate."""
-    scheduler = str(client.scheduler and client.scheduler.address)
+    """Raise RunError if the scheduler is gone for good or has a wrong certificate. Dask would go on retrying."""
+    scheduler = str(client.scheduler.address if client.scheduler else None)
 
     async def dial() -> None:
-        (await open_connection(scheduler, timeout=1, **client.connection_args)).abort()
+        connection = await open_connection(scheduler, timeout=1, **client.connection_args)
+        connection.abort()
 
     try:
         client.sync(dial, callback_timeout=5)

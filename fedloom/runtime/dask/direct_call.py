@@ -43,7 +43,8 @@ class DirectCall(Generic[T]):
     """The handle of a call that is under way."""
 
     def __init__(self, reply: futures.Future[T], as_task: Callable[[], T]) -> None:
-        self._reply, self._as_task = reply, as_task
+        self._reply = reply
+        self._as_task = as_task
 
     def done(self) -> bool:
         return self._reply.done()
@@ -54,7 +55,8 @@ class DirectCall(Generic[T]):
 
     @functools.cached_property
     def _result(self) -> T:
-        if error := self._reply.exception():
+        error = self._reply.exception()
+        if error:
             result = self._as_task()  # If the error was the function's own, this raises it.
             log.warning("A direct call to a worker failed, and was repeated through Dask's scheduler: %r", error)
             return result
@@ -70,7 +72,8 @@ class Connection:
 
     def __init__(self, client: Client, worker: str) -> None:
         """Connect. If that fails, as it does to another user's worker, the connection is not open."""
-        self._socket, self._numbers = socket.socket(socket.AF_UNIX), itertools.count()
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._numbers = itertools.count()
         self._waiting: _Waiting = {}
         self._reader = threading.Thread(target=_read_replies, args=[self._socket, self._waiting], daemon=True)
         self._hang_up = weakref.finalize(self, _hang_up, self._socket)
@@ -88,7 +91,9 @@ class Connection:
 
     def start(self, call: Callable[[Any], T], key: str) -> futures.Future[T]:
         """Start `call(the value that the worker holds under this key)`. Call it from one thread at a time."""
-        number, reply, folder = next(self._numbers), futures.Future[T](), temporary_folder()
+        number = next(self._numbers)
+        reply = futures.Future[T]()
+        folder = temporary_folder()
         request = pickle.dumps((number, Parcel.of(call, folder), key, folder), protocol=5)
         self._waiting[number] = reply, call
         try:
@@ -146,8 +151,10 @@ async def _ask_to_listen(client: Client, worker: str) -> str:
 
 def _listen(dask_worker: Worker) -> str:
     """On a worker: wait for one driver at a new socket, which only this user can reach, and return its path."""
-    folder, listener = tempfile.TemporaryDirectory(), socket.socket(socket.AF_UNIX)
-    listener.bind(path := f"{folder.name}/s")
+    folder = tempfile.TemporaryDirectory()
+    path = f"{folder.name}/s"
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
     listener.listen()
     listener.settimeout(10 * _DIAL_S)
 

@@ -71,7 +71,8 @@ def _give_dask_its_own_generator() -> None:
 class _Plugin(SchedulerPlugin):
     """What the scheduler does for us as a task changes its state."""
 
-    name, idempotent = "fedloom", True
+    name = "fedloom"
+    idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
         self._tasks = scheduler.tasks
@@ -102,7 +103,8 @@ class DaskExecutor:
 
     def capacity(self) -> Capacity:
         workers = self.client.nthreads()
-        return Capacity(max(len(workers), 1), bool(workers) and all(map(is_local, workers)), memory_limit())
+        are_local = bool(workers) and all(map(is_local, workers))
+        return Capacity(max(len(workers), 1), are_local, memory_limit())
 
     def share(self, value: T) -> Handle[T]:
         # Each time, since after a return to a checkpoint the scheduler may be a new one.
@@ -126,7 +128,9 @@ class DaskExecutor:
         with self._lock:
             worker = self._least_busy()
             held = self._held_by(worker, shared)
-            if is_local(worker) and held.status == "finished" and (connection := self._connection(worker)).is_open:
+            is_reachable = is_local(worker) and held.status == "finished"
+            connection = self._connection(worker) if is_reachable else None
+            if connection and connection.is_open:
                 call = functools.partial(self._on_worker, functools.partial(function, **arguments))
                 reply = connection.start(call, str(held.key))
                 direct = DirectCall(reply, lambda: self.submit(function, shared, **arguments).result())
@@ -150,7 +154,8 @@ class DaskExecutor:
 
     def workers(self) -> list[str]:
         """The workers' addresses. If there is none, this waits for one."""
-        if not (workers := self.client.nthreads()):
+        workers = self.client.nthreads()
+        if not workers:
             log.warning("Dask has no worker. Waiting for one.")
         while not workers:
             # An adaptive cluster starts workers only for tasks.
@@ -165,8 +170,9 @@ class DaskExecutor:
         return float(max((worker["metrics"]["memory"] for worker in workers), default=0) / 2**20)
 
     def _warn_of_threads(self, threads: dict[str, int]) -> None:
-        """Threads cannot train side by side with the same bits: torch has one generator for the whole process."""
-        if (most := max(threads.values())) > 1 and not self._has_warned_of_threads:
+        """Warn once of workers with several threads. Those cannot train side by side, since torch has one generator."""
+        most = max(threads.values())
+        if most > 1 and not self._has_warned_of_threads:
             self._has_warned_of_threads = True
             log.warning(
                 "A Dask worker trains on one core, however many threads it has, so this cluster trains on %d of its "

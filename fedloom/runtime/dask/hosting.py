@@ -1,4 +1,4 @@
-"""Objects that stay on one Dask worker, such as the parameter server's shards.
+"""Objects that stay on one Dask worker, such as the parameter server's model shards.
 
 A call is an ordinary task, pinned to that worker, so its inputs and results pass between workers and not through
 the driver. Dask would let such a task wait for ever for a worker that is gone, so waiting includes checking for it.
@@ -57,8 +57,11 @@ def submit_tracking_hosts(
     """Call `submit` with the inputs' bare futures. What is made from a HostedResult depends on its workers too."""
     futures = []
     for each in inputs:
-        futures.append(each.future if isinstance(each, HostedResult) else each)
-        workers |= each.workers if isinstance(each, HostedResult) else set()
+        if isinstance(each, HostedResult):
+            futures.append(each.future)
+            workers |= each.workers
+        else:
+            futures.append(each)
     future = submit(futures)
     return HostedResult(future, workers) if workers else future
 
@@ -67,7 +70,9 @@ class DaskHost(Generic[T]):
     """The driver's handle on one object that a worker holds."""
 
     def __init__(self, client: Client, worker: str, value: T) -> None:
-        self._client, self._worker, self._key = client, worker, f"host-{uuid.uuid4().hex}"
+        self._client = client
+        self._worker = worker
+        self._key = f"host-{uuid.uuid4().hex}"
         # Dask never spills or moves an actor, and frees it with its future, even if this process is killed.
         self._actor = client.submit(_Slot, self._key, key=f"{self._key}-slot", workers=[worker], actor=True)
         HostedResult(self._actor, frozenset([worker])).result()
@@ -94,8 +99,10 @@ def submit_pickled(
     apart: list[Array] = []
 
     def is_copied(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
         # Dask copies bytes at every hop, and arrays never. But it sends later, so they must be unable to change.
-        if is_apart := (raw := buffer.raw()).readonly and is_large(raw.nbytes):
+        is_apart = raw.readonly and is_large(raw.nbytes)
+        if is_apart:
             apart.append(np.frombuffer(raw, np.uint8))
         return not is_apart
 
@@ -104,7 +111,7 @@ def submit_pickled(
 
 
 def forget_old_keys() -> None:
-    """Dask caches the prefixes of 100,000 keys in each process. None of ours comes twice, so the cache only grows."""
+    """Empty Dask's cache of keys' prefixes, which would grow to 100,000, since none of our keys comes twice."""
     if key_split.cache_info().currsize > _KEYS_TO_CACHE:
         key_split.cache_clear()
 
@@ -128,13 +135,15 @@ _slots: WeakValueDictionary[str, _Slot] = WeakValueDictionary()
 
 
 def _fill_slot(key: str, value: Any) -> None:
-    if (slot := _slots.get(key)) is None:
+    slot = _slots.get(key)
+    if slot is None:
         raise StateLost(_LOST)
     slot.value = value
 
 
 def _call_method(key: str, method: Callable[..., R], *inputs: Any) -> R:
-    if (slot := _slots.get(key)) is None or slot.value is None:
+    slot = _slots.get(key)
+    if slot is None or slot.value is None:
         raise StateLost(_LOST)
     with slot.lock:
         return method(slot.value, *inputs)

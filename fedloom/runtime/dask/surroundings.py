@@ -28,11 +28,11 @@ _WORKERS_OWN = (
 class _Surroundings(NamedTuple):
     variables: dict[str, str]
     folder: Path | None
-    """None for a folder that has been removed."""
+    """The working folder, or None if it has been removed."""
     path: list[str]
     installation: str
     token: str
-    """Tells two runs apart, since a folder may have been made anew under the same name."""
+    """A random value that tells two runs apart, since a folder may have been made anew under the same name."""
 
 
 _adopted: bytes | None = None
@@ -40,7 +40,7 @@ _original: bytes | None = None
 
 
 def capture() -> bytes:
-    """This process's surroundings, secrets and all."""
+    """This process's surroundings as a pickle, secrets and all."""
     try:
         folder = Path.cwd()
     except FileNotFoundError:

@@ -97,7 +97,7 @@ class _Listener(BaseListener):
 
 
 class UnixBackend(Backend):
-    """What Dask asks of a scheme."""
+    """The scheme unix://, in the form in which Dask registers one."""
 
     def get_connector(self) -> Connector:
         return _Connector()

@@ -33,7 +33,11 @@ from fedloom.runtime.mlflow.tracker import Tracker
 from fedloom.sweeps.cells import Cell
 from fedloom.sweeps.record import SweepRecord
 
-SWEEP, SETTING, VARIANT, CELL, REPORT = (f"fedloom.{tag}" for tag in ("sweep", "setting", "variant", "cell", "report"))
+SWEEP = "fedloom.sweep"
+SETTING = "fedloom.setting"
+VARIANT = "fedloom.variant"
+CELL = "fedloom.cell"
+REPORT = "fedloom.report"
 TRIAL = "fedloom.trial"
 OUTDATED = "fedloom.outdated"
 """Why a run no longer stands for its cell. It is empty if the run does again."""
@@ -52,7 +56,9 @@ class TrackedSweep:
     """The runs of one sweep in MLflow."""
 
     def __init__(self, uri: str, name: str, experiment: str | None = None) -> None:
-        self.uri, self.name, self.experiment_id = uri, name, experiment or experiment_id(uri, name)
+        self.uri = uri
+        self.name = name
+        self.experiment_id = experiment or experiment_id(uri, name)
         self._report_id = next((run.info.run_id for run in self._tagged(REPORT)), None)
 
     @classmethod
@@ -72,7 +78,8 @@ class TrackedSweep:
 
     def retag(self, run: MlflowRun, tags: Mapping[str, str]) -> None:
         """Give a run that an earlier sweep made those of this sweep's tags that it lacks."""
-        if changed := [RunTag(*tag) for tag in tags.items() - run.data.tags.items()]:
+        changed = [RunTag(*tag) for tag in tags.items() - run.data.tags.items()]
+        if changed:
             call_mlflow(self.uri, lambda client: client.log_batch(run.info.run_id, tags=changed))
 
     def candidates(self) -> list[MlflowRun]:
@@ -96,14 +103,22 @@ class TrackedSweep:
             for name, value in run.data.metrics.items()
         }
         status: Any = status_of(run).replace("unfinished", "interrupted")
-        tags, run_id = run.data.tags, run.info.run_id
-        rounds, sim_time_s = int(metrics.get("round", 0)), metrics.get("sim_time_s", 0.0)
-        reason, weights = tags.get("fedloom.reason", ""), tags.get("weights.sha256")
-        return Summary(run_id, status, reason, rounds, sim_time_s, metrics, weights, self.page(f"runs/{run_id}"))
+        return Summary(
+            run_id=run.info.run_id,
+            status=status,
+            reason=run.data.tags.get("fedloom.reason", ""),
+            rounds=int(metrics.get("round", 0)),
+            sim_time_s=metrics.get("sim_time_s", 0.0),
+            metrics=metrics,
+            weights_sha256=run.data.tags.get("weights.sha256"),
+            url=self.page(f"runs/{run.info.run_id}"),
+        )
 
     def history(self, run: MlflowRun) -> pd.DataFrame:
         """The history of a run that has ended, or of a trial that was paused."""
-        if not (content := self.download(run_id := run.info.run_id, "history.csv")):
+        run_id = run.info.run_id
+        content = self.download(run_id, "history.csv")
+        if not content:
             raise InputError(f"MLflow's run {run_id} has lost its history.csv. Delete the run there, and sweep again.")
         return pd.read_csv(io.BytesIO(content))
 
@@ -145,7 +160,8 @@ class TrackedSweep:
     def attach_report(self, files: Mapping[str, bytes], note: str) -> str:
         """Attach a report as the latest, and a copy that no later one replaces. Returns the path of the copy's page."""
         folder = f"versions/{hashlib.sha256(files[PAGE]).hexdigest()[:12]}"
-        self.attach({**files, **{f"{folder}/{name}": content for name, content in files.items()}}, note)
+        copies = {f"{folder}/{name}": content for name, content in files.items()}
+        self.attach({**files, **copies}, note)
         return f"runs/{self._report_id}/artifacts/{folder}/{PAGE}"
 
     def record_failure(self, cell: Cell, tags: Mapping[str, str], reason: str) -> None:
@@ -174,6 +190,7 @@ class TrackedSweep:
     def _run(self, seed: int, run: MlflowRun | None) -> RunResult:
         if run is None:
             return RunResult(seed, "not run", pd.DataFrame())
-        run_id, status = run.info.run_id, status_of(run)
+        run_id = run.info.run_id
+        status = status_of(run)
         history = self.history(run) if status in ENDED else pd.DataFrame()
         return RunResult(seed, status, history, run_id, self.page(f"runs/{run_id}"), run.data.params)

@@ -1,4 +1,4 @@
-"""Prefect's client side: declaring our tasks, and making sure that a server has recorded them."""
+"""Prefect's client side: declaring our Prefect tasks, and making sure that a server has recorded them."""
 
 import contextlib
 import functools
@@ -98,7 +98,8 @@ def _wait_until_recorded(task_run_id: UUID) -> bool:
     with contextlib.suppress(httpx.TransportError), get_client(sync_client=True) as client:
         while time.monotonic() < deadline:
             with contextlib.suppress(ObjectNotFound):
-                if (state := client.read_task_run(task_run_id).state) and state.is_final():
+                state = client.read_task_run(task_run_id).state
+                if state and state.is_final():
                     return True
             time.sleep(0.1)
     return False

@@ -4,7 +4,6 @@ SQLite refuses a transaction that reads and then writes, if another wrote betwee
 client tries again after seconds, and its pages not at all, so the form's Submit would fail on a busy server.
 """
 
-import contextlib
 from collections import deque
 from contextvars import ContextVar
 from typing import Any
@@ -17,17 +16,21 @@ _is_second_try = ContextVar("is_second_try", default=False)
 
 @sqlalchemy.event.listens_for(sqlalchemy.Engine, "before_cursor_execute", retval=True)
 def _lock_first(connection: Any, cursor: Any, statement: str, parameters: Any, *_: Any) -> tuple[str, Any]:
-    return "BEGIN IMMEDIATE" if statement == "BEGIN DEFERRED" and _is_second_try.get() else statement, parameters
+    if statement == "BEGIN DEFERRED" and _is_second_try.get():
+        statement = "BEGIN IMMEDIATE"
+    return statement, parameters
 
 
 def retrying(app: ASGIApp) -> ASGIApp:
     """Wrap `app` so that a refused request runs once more, this time taking the write lock before it reads."""
 
     async def with_retry(scope: Scope, receive: Receive, send: Send) -> None:
-        received, refused = deque[Message](), False
+        received: deque[Message] = deque()
+        refused = False
 
         async def receive_and_keep() -> Message:
-            received.append(message := await receive())
+            message = await receive()
+            received.append(message)
             return message
 
         async def receive_again() -> Message:
@@ -35,7 +38,8 @@ def retrying(app: ASGIApp) -> ASGIApp:
 
         async def send_unless_refused(message: Message) -> None:
             nonlocal refused
-            refused |= message.get("status") == 503
+            if message.get("status") == 503:
+                refused = True
             if not refused:
                 await send(message)
 
@@ -48,8 +52,10 @@ def retrying(app: ASGIApp) -> ASGIApp:
             if not refused:
                 raise
         if refused:
-            with contextlib.ExitStack() as stack:
-                stack.callback(_is_second_try.reset, _is_second_try.set(True))
+            token = _is_second_try.set(True)
+            try:
                 await app(scope, receive_again, send)
+            finally:
+                _is_second_try.reset(token)
 
     return with_retry
