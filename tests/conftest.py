@@ -41,6 +41,15 @@ def alone(fedloom_home):
         yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every test that takes a Prefect server or a Dask cluster is a system test, but for the smoke test."""
+    for item in items:
+        takes_a_server = {"prefect_url", "one_worker", "two_workers"} & set(item.fixturenames)
+        if takes_a_server and not item.get_closest_marker("smoke"):
+            item.add_marker("system")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """In CI a test that lacks its data or its server fails."""

@@ -1,15 +1,22 @@
 """Catching a client whose own code goes around an option, by what it does with a task."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from fedloom.core.errors import InputError
 from fedloom.core.messages import ClientTask, Used
+from fedloom.core.numeric import Array
 from fedloom.engine.hooks import Hooks
 from fedloom.model_stores.worker import WorkerContext
 from fedloom.options.experiment import Experiment
+from fedloom.training.client import Client
+from fedloom.training.local_task import LocalTask
 
+_TRIAL_CLIENTS = 4
+_LATE_ROUND = 1000
 _TRIAL_BATCHES = 2
 _MOST_TRIAL_ROWS = 64
 
@@ -33,28 +40,24 @@ class Bypassed(InputError):
 
 
 class BypassCheck:
-    """Judges the first task in which the client trains: a trial before the run or, failing that, a real one."""
+    """Judges the trial tasks before the run or, if the client trains in none, the first real task in which it does."""
 
     def __init__(self, options: Experiment, poisons_rows: bool, is_needed: bool) -> None:
         self._needs = _needs(options, poisons_rows) if is_needed else {}
 
     def try_client(self, context: WorkerContext, hooks: Hooks) -> None:
-        """Have the largest client train on a few of its rows. Nothing of that is kept."""
+        """Have some clients train on a few of their rows, until one has used each option. Nothing of that is kept."""
         if not self._needs:
             return
-        client = int(context.shards.train.sizes.argmax())
-        rows = _TRIAL_BATCHES * context.options.train.batch(_MOST_TRIAL_ROWS // _TRIAL_BATCHES)
-        used = None
-        # An error is left to the training itself, which has all the rows.
-        with contextlib.suppress(Exception):
-            model, arrays = hooks.without_effects().assign(client)
-            task = context.loaded(ClientTask(client, *model, sent_round=1, arrays=arrays))
-            with context.training([task]):
-                used = context.architecture.train([replace(task, x=task.x[:rows], y=task.y[:rows])])[0].used
-        self.judge(used)
+        all_used = None
+        for used in _trials(context, hooks):
+            all_used = used | (all_used or Used.NOTHING)
+            if all(need in all_used for need in self._needs.values()):
+                break
+        self.judge(all_used)
 
     def judge(self, used: Used | None) -> None:
-        """Raise InputError if a task in which the client trained left out what an option needs."""
+        """Raise InputError if the tasks in which the client trained left out what an option needs."""
         if used is None:
             return
         bypassed = {option: need for option, need in self._needs.items() if need not in used}
@@ -69,6 +72,37 @@ class BypassCheck:
             f"Remove {'that' if len(named) == 1 else 'those'}, or have the client {_HOW_TO_USE[bypassed[named[0]]]}."
         )
         raise InputError(message) if of_the_world else Bypassed(message, named)
+
+
+def _trials(context: WorkerContext, hooks: Hooks) -> Iterator[Used]:
+    """What the client uses in each trial in which it trains.
+
+    A method may treat clients differently, warm up, or train otherwise once it has a state.
+    """
+    sizes = context.shards.train.sizes
+    spread = np.linspace(0, len(sizes) - 1, _TRIAL_CLIENTS).astype(int).tolist()
+    last_round = max(context.options.stop.round_limit or _LATE_ROUND, 2)
+    rows = _TRIAL_BATCHES * context.options.train.batch(_MOST_TRIAL_ROWS // _TRIAL_BATCHES)
+    for client in dict.fromkeys([int(sizes.argmax()), int(sizes.argmin()), *spread]):
+        state: Mapping[str, Array] = {}
+        # An error is left to the training itself, which has all the rows.
+        with contextlib.suppress(Exception):
+            model, arrays = hooks.without_effects().assign(client)
+            for round in dict.fromkeys([1, 2, (last_round + 1) // 2, last_round]):
+                task = context.loaded(ClientTask(client, *model, state=state, sent_round=round, arrays=arrays))
+                task = replace(task, x=task.x[:rows], y=task.y[:rows])
+                with context.training([task]):
+                    (result,) = context.architecture.train([task])
+                    (for_personal_model,) = context.architecture.methods.run([task], _used_for_personal_model)
+                state = result.state
+                if result.used is not None:
+                    yield result.used | for_personal_model
+
+
+def _used_for_personal_model(client: Client, task: LocalTask) -> Used:
+    client.personal_weights(task)
+    # Scoring has no attack and no stragglers, and it takes the rate without its schedule.
+    return task._ledger.used & (Used.LENGTH | Used.OPTIMIZER)
 
 
 def _needs(options: Experiment, poisons_rows: bool) -> dict[str, Used]:

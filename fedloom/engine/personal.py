@@ -60,9 +60,8 @@ class PersonalModels:
         """Whether a client makes its model from the one that it is sent, as a newcomer then does too."""
         is_made_by_client = self._adapts or bool(context.architecture.roles.local)
         self.exist = is_made_by_client or hooks.own_models() is not None
-        # A peer's model is scored on a common test set as it is. No other has a figure unless that is dealt out.
-        needs_own_rows = is_made_by_client or (self.exist and not evaluation.own_models_on_all_rows)
-        self._shards = context.owned_shards if needs_own_rows else context.shards
+        # Every method's personal models are scored on the same rows, so a common test set is dealt out.
+        self._shards = context.owned_shards if self.exist else context.shards
         self._splits = self._own_splits(self._shards) if self.exist else []
         if self._finetuning and not self._splits:
             raise InputError("evaluation.finetune: there are no held-out rows to score on. Give data.test_split.")
@@ -134,9 +133,11 @@ class PersonalModels:
         sender = self._hooks.without_effects() if self._adapts else None
         for client in range(self._context.shards.clients):
             model = next(own_models) if own_models else self._global_model
-            if client >= first:
-                arrays = sender.assign(client)[1] if sender else {}
-                yield self._task(client, FlatModel(model[0], model[1]), self._states.get("client", client), arrays)
+            if client < first:
+                continue
+            sent, arrays = sender.assign(client) if sender else (model, {})
+            start = model if own_models else sent
+            yield self._task(client, FlatModel(start[0], start[1]), self._states.get("client", client), arrays)
 
     def _newcomers(self, unseen: Shards) -> Iterator[ClientTask]:
         # The strategy knows no newcomer, so each is sent what its first client would be.

@@ -2,13 +2,20 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from fedloom.core.messages import ClientTask, Trained, Used
 from fedloom.core.numeric import Array
 from fedloom.training.local_optimizer import LocalOptimizer
 from fedloom.training.work import WorkMeter
+
+
+class _Training(NamedTuple):
+    steps: int
+    rate: float
 
 
 @dataclass
@@ -21,13 +28,26 @@ class Ledger:
     used: Used = Used.NOTHING
     modules: int = 0
     """How many modules it has asked for."""
-    steps: int | None = None
-    rate: float | None = None
-    """The mean rate of those steps, if a scheduler may have changed it."""
     losses: list[tuple[Tensor | float, int]] = field(default_factory=list)
     """The loss and the rows of each batch since the latest training began."""
     awaits_loss: bool = False
     _optimizer: LocalOptimizer | None = None
+    _start: Array | None = None
+    _trainings: list[_Training] = field(default_factory=list)
+    """Those that have followed one another since the weights `_start`."""
+
+    @property
+    def steps(self) -> int | None:
+        """How many steps led to the latest weights."""
+        return sum(each.steps for each in self._trainings) or None
+
+    @property
+    def rate(self) -> float | None:
+        """The mean rate of those steps, which a scheduler may have changed."""
+        rates = {each.rate for each in self._trainings if each.steps}
+        if len(rates) <= 1:
+            return next(iter(rates), None)
+        return sum(each.steps * each.rate for each in self._trainings) / sum(each.steps for each in self._trainings)
 
     @property
     def mean_loss(self) -> float:
@@ -37,12 +57,12 @@ class Ledger:
     def add_fit(self, task: ClientTask, trained: Trained) -> None:
         """Record a training that one of the run's trainers did."""
         self._optimizer = None
-        self.rate = None
-        self.steps = task.steps
+        self._begin(task, task.steps or 0)
         self.losses = [(trained.loss, 1)]
         self.kept = self.kept | ClientTask.optimizer_entries(trained.optimizer_state)
 
-    def begin_loop(self, optimizer: LocalOptimizer) -> None:
+    def begin_loop(self, task: ClientTask, optimizer: LocalOptimizer) -> None:
+        self._begin(task, 0)
         self._optimizer = optimizer
         self.losses = []
 
@@ -56,6 +76,12 @@ class Ledger:
         """Record what the latest loop's optimizer has done so far."""
         optimizer = self._optimizer
         if optimizer and optimizer.steps:
-            self.steps = optimizer.steps
-            self.rate = optimizer.mean_rate
+            self._trainings[-1] = _Training(optimizer.steps, optimizer.mean_rate)
             self.kept = self.kept | ClientTask.optimizer_entries(optimizer.kept_state())
+
+    def _begin(self, task: ClientTask, steps: int) -> None:
+        """Note a training. It goes on from the one before, unless it starts where the first did."""
+        if self._start is None or np.array_equal(task.weights, self._start):
+            self._start = task.weights
+            self._trainings = []
+        self._trainings.append(_Training(steps, task.learning_rate))

@@ -1,9 +1,11 @@
 """Lending modules to clients' code. One is lent again only if the last client left no trace on it."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedloom.core.errors import InputError
@@ -29,6 +31,8 @@ class ModulePool:
     def __init__(self, make: Callable[[], TrainingSetup]) -> None:
         self._make = make
         self._idle: list[Loan] = []
+        self._fingerprints: dict[str, int] = {}
+        """Those of the frozen parameters, whose memory all the modules share."""
 
     def borrow(self) -> Loan:
         if self._idle:
@@ -37,11 +41,14 @@ class ModulePool:
         allowing_one_row(setup.module)
         parameters = setup.module.named_parameters()
         frozen = {name: (each, each._version) for name, each in parameters if not each.requires_grad}
+        for name in frozen.keys() - self._fingerprints.keys():
+            self._fingerprints[name] = _fingerprint(frozen[name][0])
         return Loan(setup, _structure(setup.module), frozen)
 
     def give_back(self, loan: Loan) -> None:
         for name, (parameter, version) in loan.frozen.items():
-            if parameter._version != version:
+            # `load_state_dict` writes to a frozen parameter too, but the values that it already has.
+            if parameter._version != version and _fingerprint(parameter) != self._fingerprints[name]:
                 raise InputError(
                     f"The client changed {name}, which is frozen and so never travels. "
                     "Leave it trainable, and choose what trains with task.fit(only=…)."
@@ -49,6 +56,10 @@ class ModulePool:
             parameter.requires_grad_(False).grad = None
         if _structure(loan.setup.module) == loan.structure:
             self._idle.append(loan)
+
+
+def _fingerprint(parameter: Tensor) -> int:
+    return zlib.crc32(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _structure(module: nn.Module) -> list[Any]:

@@ -1,5 +1,6 @@
 """What a client and the server both work with: weights by name, modules, rows, and training on those."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -149,8 +150,9 @@ class Workbench(ABC):
     def model(self, weights: Model) -> nn.Module:
         """A module with these `weights`, in training mode. Each call gives another."""
         flat = as_flat(self.named(weights))
-        setup = self._worker.borrow_module()
-        setup.layout.write(setup.module, flat.weights, flat.buffers)
+        with self._layout.fixed.keeping_outside_changes():
+            setup = self._worker.borrow_module()
+            setup.layout.write(setup.module, flat.weights, flat.buffers)
         setup.layout.fixed.seed(self._random(f"module {self._ledger.modules}"))
         self._ledger.modules += 1
         for parameter in setup.layout.parameters(setup.module):
@@ -190,8 +192,7 @@ class Workbench(ABC):
         if isinstance(model, nn.Module):
             return call_model(model, inputs)
         weights = self.named(model)
-        module = self._setup.module.eval()
-        self._layout.write(module, *as_flat(weights)[:2])
+        module = self._scratch_module(weights).eval()
         parameters = {slot.name: weights[slot.name] for slot in self._layout.weights}
         if isinstance(inputs, Tensor):
             return torch.func.functional_call(module, parameters, (inputs,))
@@ -216,7 +217,7 @@ class Workbench(ABC):
         self._ledger.used |= Used.ROWS
         setup = self._setup
         task = self._task
-        setup.layout.write(setup.module, *as_flat(self.named(weights))[:2])
+        self._scratch_module(self.named(weights))
         scores = score(setup, task.x, task.y, needs_outputs_for_loss(setup, task.y), in_own_units=False)
         return scores.loss(setup, task.y, in_own_units=False)
 
@@ -257,7 +258,7 @@ class Workbench(ABC):
         """Train as the `train` options say, and return the trained weights.
 
         Args:
-            weights: Where to start.
+            weights: Where to start. A module trains with its hooks and frozen layers, and keeps its own weights.
             toward: With it, strength × (x − toward) is added to each gradient.
             strength: That of the pull.
             loss: `loss(model, inputs, targets)`, in place of the run's.
@@ -274,8 +275,14 @@ class Workbench(ABC):
             offset = (start.vector - self.named(toward).vector).detach().mul_(strength).cpu().numpy()
             correction = offset if task.correction is None else offset + task.correction
             task = replace(task, correction=correction, proximal_mu=task.proximal_mu + strength)
-        if loss or only is not None:
-            return self._fit_in_a_loop(task, loss, only, personal)
+        if isinstance(weights, nn.Module) and any(each.requires_grad for each in weights.parameters()):
+            with _leaving_as_it_is(weights):
+                replace(self._setup, module=weights).train_mode()
+                return self._fit_in_a_loop(weights, task, loss, only, personal)
+        # A trainer serves many clients at once, so it would not see what this one has set, such as a loss's global.
+        if loss or only is not None or self._layout.fixed.has_outside_change:
+            model = self.model(as_weights(self._layout, task.weights, task.buffers, self._setup.device))
+            return self._fit_in_a_loop(model, task, loss, only, personal)
         return self._fit_by_trainer(task, personal)
 
     def optimizer(self, model: nn.Module, *, personal: bool = False, keep: bool = True) -> torch.optim.Optimizer:
@@ -291,6 +298,12 @@ class Workbench(ABC):
 
     def _random(self, purpose: str) -> np.random.Generator:
         return self._task.random(purpose)
+
+    def _scratch_module(self, weights: Weights) -> nn.Module:
+        """The worker's own module, with these weights."""
+        with self._layout.fixed.keeping_outside_changes():
+            self._layout.write(self._setup.module, *as_flat(weights)[:2])
+        return self._setup.module
 
     def _to_send(self, name: str, value: Any) -> Array:
         """A value as the array that travels. Weights become their flat vector, and an array stays itself."""
@@ -348,14 +361,15 @@ class Workbench(ABC):
         return as_weights(self._layout, trained.weights, trained.buffers.copy(), self._setup.device)
 
     def _fit_in_a_loop(
-        self, task: ClientTask, loss: BatchLoss | None, only: Collection[str] | None, personal: bool
+        self, model: nn.Module, task: ClientTask, loss: BatchLoss | None, only: Collection[str] | None, personal: bool
     ) -> Weights:
-        model = self.model(as_weights(self._layout, task.weights, task.buffers, self._setup.device))
         if only is not None:
             trained = _trainable_matching(only, self._setup.module, self._layout)
             for slot in self._layout.weights:
-                model.get_parameter(slot.name).requires_grad_(slot.name in trained)
+                if slot.name not in trained:
+                    model.get_parameter(slot.name).requires_grad_(False)
         optimizer = self._optimizer_for(model, task, personal)
+        parameters = self._layout.parameters(model)
         earlier = list(self._ledger.losses)
         with torch.enable_grad():
             for inputs, targets in self._batches(task.steps):
@@ -363,6 +377,7 @@ class Workbench(ABC):
                 value = loss(model, inputs, targets) if loss else self.loss(call_model(model, inputs), targets)
                 self._ledger.add_loss(value, len(targets))
                 value.backward()
+                self._ledger.meter.add_update(parameters)
                 optimizer.step()
         if personal:
             self._ledger.losses = earlier
@@ -372,8 +387,24 @@ class Workbench(ABC):
         optimizer = LocalOptimizer(self._setup, task, self._layout.parameters(model))
         self._ledger.used |= Used.RATE | Used.OPTIMIZER
         if not personal:
-            self._ledger.begin_loop(optimizer)
+            self._ledger.begin_loop(task, optimizer)
         return optimizer
+
+
+@contextlib.contextmanager
+def _leaving_as_it_is(model: nn.Module) -> Iterator[None]:
+    """Give a module back its values, gradients and modes after the block has trained it."""
+    parameters = [(each, each.requires_grad, each.grad) for each in model.parameters()]
+    may_change = [*(each for each in model.parameters() if each.requires_grad), *model.buffers()]
+    values = [each.detach().clone() for each in may_change]
+    modes = [(part, part.training) for part in model.modules()]
+    yield
+    for tensor, value in zip(may_change, values, strict=True):
+        tensor.detach().copy_(value)
+    for parameter, requires_grad, gradient in parameters:
+        parameter.requires_grad_(requires_grad).grad = gradient
+    for part, is_training in modes:
+        part.training = is_training
 
 
 def _trainable_matching(patterns: Collection[str], module: nn.Module, layout: WeightLayout) -> set[str]:

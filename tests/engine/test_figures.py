@@ -301,3 +301,32 @@ def test_a_target_on_the_main_metric_follows_its_direction():
     given = {"evaluation": {"metrics": [largest_output], "main": "largest_output", "direction": "below"}}
     stop = {"rounds": 3, "target": {"metric": "test_largest_output", "value": 1000}}
     assert len(simulate("three classes", Net(), given | {"stop": stop}).history) == 1
+
+
+def two_groups(has_own_test_rows):
+    """Clients 0 and 1 have class 0 alone, and the others class 1. The inputs say nothing."""
+    clients = np.arange(80) % CLIENTS
+    x = np.ones((80, 1), "f4")
+    y = clients // 2
+    test_clients = clients if has_own_test_rows else None
+    return fedloom.Data(train=(x, y), test=(x, y), clients=clients, test_clients=test_clients)
+
+
+def test_peers_are_scored_on_a_common_test_set_as_other_personal_models_are():
+    options = {"data": {"source": two_groups(False)}, "strategy": "Local", "stop": {"rounds": 3}}
+    last = fedloom.simulate(options | {"train": {"optimizer": {"learning_rate": 1}}}).history.iloc[-1]
+    assert last["personal_test_accuracy"] == 1
+    assert last["test_accuracy"] == 0.5
+
+
+class ModelByGroup(fedloom.Strategy):
+    def assign(self, server, client):
+        bias = torch.eye(2)[client // 2]
+        return {name: 10 * bias.view(each.shape) for name, each in server.named(server.weights).items()}
+
+
+def test_a_client_fine_tunes_the_model_that_it_is_sent():
+    evaluation = {"finetune": {"steps": 1, "learning_rate": 1e-6}}
+    options = {"data": {"source": two_groups(True)}, "strategy": ModelByGroup, "evaluation": evaluation}
+    history = fedloom.simulate(options | {"stop": {"rounds": 1}}).history
+    assert history["personal_test_accuracy"].item() == 1

@@ -1,5 +1,6 @@
 """A user's client and strategy see what they would in plain PyTorch, and go around no option."""
 
+import copy
 import random
 from typing import ClassVar
 
@@ -72,8 +73,114 @@ def test_an_option_that_the_client_goes_around_is_refused_before_the_run(train, 
 
 
 def test_a_client_that_first_trains_in_a_later_round_is_caught_then():
+    overrides = {"train.proximal_mu": 0.5, "stop.rounds": 8}
     with pytest.raises(InputError, match=r"goes around train\.proximal_mu"):
-        simulate(lambda task: own_optimizer(task) if task.round > 1 else task.weights, {"train.proximal_mu": 0.5})
+        simulate(lambda task: own_optimizer(task) if task.round == 3 else task.weights, overrides)
+
+
+def short_on_the_first_visit(task):
+    epochs = None if task.state else 1
+    task.state["visited"] = 1
+    return task.fit(task.weights, epochs=epochs)
+
+
+class LongerForItself(fedloom.Client):
+    def train(self, task):
+        return task.fit(task.weights, epochs=1)
+
+    def personal_weights(self, task):
+        return task.fit(task.weights, personal=True)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda task: task.fit(task.weights, epochs=1 if task.round < 5 else None),
+        lambda task: task.fit(task.weights, epochs=1 if task.client == np.argmax(tiny.SIZES) else None),
+        short_on_the_first_visit,
+        LongerForItself,
+    ],
+    ids=["after a warm-up", "for most clients", "with a state", "for the personal model"],
+)
+def test_an_option_that_only_some_tasks_use_is_not_refused(train):
+    tiny.start(options(train, {"train.epochs": 3, "stop.rounds": 10})).close()
+
+
+SCALE = {"value": 1.0}
+
+
+def scaled_loss(outputs, targets):
+    return SCALE["value"] * nn.functional.cross_entropy(outputs, targets)
+
+
+def usual_loop(task):
+    model = task.model(task.weights)
+    return loop(task, model, task.optimizer(model))
+
+
+class ScaledLoop(fedloom.Client):
+    def train(self, task):
+        SCALE["value"] = 2.0
+        task.mean_loss(task.weights)
+        return usual_loop(task)
+
+
+class ScaledFit(fedloom.Client):
+    def train(self, task):
+        SCALE["value"] = 2.0
+        return task.fit(task.weights)
+
+
+@pytest.mark.parametrize("client", [ScaledLoop, ScaledFit])
+def test_a_global_that_a_client_sets_for_the_loss_holds_for_its_task(client):
+    scaled = simulate(client, {"train.loss": scaled_loss, "train.optimizer.learning_rate": 0.1})
+    faster = simulate(usual_loop, {"train.optimizer.learning_rate": 0.2})
+    torch.testing.assert_close(scaled.weights, faster.weights)
+    assert SCALE["value"] == 1
+
+
+def test_a_state_dict_with_frozen_layers_can_be_loaded():
+    def train(task):
+        model = usual_loop(task)
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+        return model
+
+    frozen = {"model.frozen": ["0"]}
+    assert simulate(train, frozen).weights_sha256 == simulate(usual_loop, frozen).weights_sha256
+
+
+def test_a_module_is_fitted_with_its_frozen_layers_and_keeps_its_weights():
+    def train(task):
+        model = task.model(task.weights)
+        model[2].requires_grad_(False)
+        trained = task.fit(model)
+        assert torch.equal(task.weights_of(model).vector, task.weights.vector)
+        return trained
+
+    expected = simulate(lambda task: task.fit(task.weights, only=["0"]))
+    assert simulate(train).weights_sha256 == expected.weights_sha256
+
+
+def fit_by_fit(task):
+    task.fit(task.weights, epochs=2)  # A trial, which is thrown away.
+    weights = task.weights
+    for _ in range(4):
+        weights = task.fit(weights, epochs=1)
+    return weights
+
+
+def loop_by_loop(task):
+    model = task.model(task.weights)
+    for _ in range(4):
+        loop(task, model, task.optimizer(model), batches=task.batches(epochs=1))
+    return model
+
+
+@pytest.mark.parametrize("train", [fit_by_fit, loop_by_loop])
+def test_the_steps_of_trainings_that_follow_one_another_add_up(train):
+    overrides = {"strategy.type": "SCAFFOLD", "train.batch_size": "full", "stop.rounds": 3}
+    at_once = simulate(lambda task: task.fit(task.weights, epochs=4), overrides)
+    torch.testing.assert_close(simulate(train, overrides).weights, at_once.weights)
 
 
 def test_an_optimizer_of_ones_own_may_read_the_rate():

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import fedloom
 from fedloom import InputError
@@ -59,6 +60,68 @@ def by_functions(task):
     return task.weights
 
 
+def looping(take_gradient):
+    def train(task):
+        model = task.model(task.weights)
+        optimizer = task.optimizer(model)
+        for inputs, targets in task.batches():
+            optimizer.zero_grad()
+            take_gradient(model, inputs, targets)
+            optimizer.step()
+        return model
+
+    return train
+
+
+def by_example(model, inputs, targets):
+    def loss(parameters, x, y):
+        return functional.cross_entropy(torch.func.functional_call(model, parameters, (x[None],)), y[None])
+
+    parameters = {name: each.detach() for name, each in model.named_parameters()}
+    gradients = torch.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))(parameters, inputs, targets)
+    for name, each in model.named_parameters():
+        each.grad = gradients[name].mean(0)
+
+
+def partly_by_functions(model, inputs, targets):
+    functional.cross_entropy(model[2](functional.linear(inputs, model[0].weight, model[0].bias)), targets).backward()
+
+
+def two_backward_passes(model, inputs, targets):
+    outputs = model(inputs)
+    outputs.square().mean().backward(retain_graph=True)
+    functional.cross_entropy(outputs, targets).backward()
+
+
+def checkpointed(model, inputs, targets):
+    functional.cross_entropy(checkpoint(model, inputs, use_reentrant=False), targets).backward()
+
+
+@torch.no_grad()
+def without_gradients(task):
+    model = task.model(task.weights)
+    for inputs, _ in task.batches():
+        model(inputs)
+        model(inputs)
+    return model
+
+
+class Recurrent(nn.Module):
+    def __init__(self, spec=None):
+        super().__init__()
+        self.cell = nn.GRUCell(1, 3)
+
+    def forward(self, x):
+        state = None
+        for column in x.T:
+            state = self.cell(column[:, None], state)
+        return state
+
+
+def step_by_step(model, inputs, targets):
+    functional.cross_entropy(model.forward(inputs), targets).backward()
+
+
 @pytest.mark.parametrize(
     ("overrides", "train", "epochs"),
     [
@@ -75,6 +138,12 @@ def by_functions(task):
         ({}, own_module, 1),
         ({}, by_parts, 1),
         ({}, by_functions, 2),
+        ({}, looping(by_example), 1),
+        ({}, looping(partly_by_functions), 1),
+        ({}, looping(two_backward_passes), 1 + 2 / 3),
+        ({}, looping(checkpointed), 1),
+        ({"model": Recurrent}, looping(step_by_step), 1),
+        ({}, without_gradients, 2 / 3),
         ({}, lambda task: task.mean_loss(task.weights) and task.weights, 1 / 3),
     ],
 )

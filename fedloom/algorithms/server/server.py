@@ -185,7 +185,8 @@ class Server(ServerBench):
         if not self._context.setup.stands_in:
             return super().fit(weights, **arguments)
         store = self._model_store
-        packed = self._packed_fit({"weights": self.named(weights), **arguments})
+        start = weights if isinstance(weights, nn.Module) else self.named(weights)
+        packed = self._packed_fit({"weights": start, **arguments})
         with letting_others_draw():
             trained = store.executor.submit(fit_on_worker, store.shared_context, **packed).result()
         return self.named(trained)

@@ -45,13 +45,23 @@ class FixedState:
 
     def restore(self) -> None:
         """Undo every change, but let the random generators go on."""
-        for place in self._reach.places:
-            if isinstance(place, Position):
-                place.restore()  # First, since this tells the other places what they are to hold.
-        for place in self._reach.places:
-            place.restore()
+        _restore_places(self._reach)
         for generator in self._reach.generators:
             generator.mark()
+
+    @property
+    def has_outside_change(self) -> bool:
+        """Whether something has changed since `restore` that is no layer's attribute, such as a global."""
+        places = (place for place in self._reach.places if not isinstance(place, LayerAttributes))
+        return any(place.changed() if isinstance(place, Names) else place.has_changed() for place in places)
+
+    @contextlib.contextmanager
+    def keeping_outside_changes(self) -> Iterator[None]:
+        """Put such changes back after a block that restores."""
+        now = self._find() if self.has_outside_change else None
+        yield
+        if now:
+            _restore_places(now)
 
     @property
     def has_generators(self) -> bool:
@@ -123,6 +133,14 @@ def leaving_no_trace(function: object) -> Iterator[None]:
 
 class KeptState(Exception):
     """A forward pass has read what an earlier one left behind. The message is its name."""
+
+
+def _restore_places(reach: Reach) -> None:
+    for place in reach.places:
+        if isinstance(place, Position):
+            place.restore()  # First, since this tells the other places what they are to hold.
+    for place in reach.places:
+        place.restore()
 
 
 def keeps_state(name: str, who: str = "the model") -> str:
