@@ -25,7 +25,7 @@ class FedDF(Strategy):
             return functional.cross_entropy(model(inputs), wanted.softmax(1))
 
         student = server.fit(server.weights + server.aggregate(), loss=loss, steps=100)
-        server.step(student - server.named(server.weights))
+        server.step(student - server.named(server.weights), buffers=student)
 
 
 class FedLAW(Strategy):

@@ -1,8 +1,10 @@
 """All of a run's state, as one value. A checkpoint is this value between two rounds."""
 
+import contextlib
+import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -88,8 +90,10 @@ class Round:
     """What the strategy adds up over its uploads."""
     server_steps: int = 0
     """How many times the model has changed."""
-    replaced: bool = False
-    """Whether the strategy set the weights and buffers outright."""
+    optimizer_steps: int = 0
+    """How many of those changes were steps of the server optimizer."""
+    has_own_buffers: bool = False
+    """Whether the strategy has set the buffers since the latest upload, so that they are not to be averaged."""
 
     def counting_clients(self) -> list[int]:
         """The client of each upload that was applied, or still may be."""
@@ -164,6 +168,23 @@ class RunState:
 
     def __post_init__(self) -> None:
         self.open_round()
+
+    @contextlib.contextmanager
+    def undoing_changes(self) -> Iterator[None]:
+        """After the block, put back the model, the server optimizer's state, the time and the totals."""
+        weights = self.weights
+        buffers = self.buffers
+        optimizer = self.optimizer
+        time_us = self.time_us
+        totals = self.totals
+        self.optimizer = {}
+        self.totals = copy.copy(totals)
+        yield
+        self.weights = weights
+        self.buffers = buffers
+        self.optimizer = optimizer
+        self.time_us = time_us
+        self.totals = totals
 
     def open_round(self) -> None:
         self.current_round = Round(self.round + 1, self.time_us)

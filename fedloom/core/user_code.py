@@ -11,6 +11,7 @@ import io
 import linecache
 import marshal
 import os
+import pickle
 import re
 import sys
 import uuid
@@ -210,9 +211,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
             # Under its own id it would unpickle here as itself, with methods that no longer see the user's globals.
-            make, (*arguments, tracking_id, extra), *state = reduced
-            return make, (*arguments, f"copy of {tracking_id}", extra), *state
+            make, (*arguments, tracking_id, extra), state, *rest, set_state = reduced
+            return make, (*arguments, f"copy of {tracking_id}", extra), (set_state, state), *rest, _fill_class
         return reduced
+
+
+_keeps_classes = ContextVar("keeps_classes", default=False)
+
+
+def load_again(packed: bytes) -> Any:
+    """Another copy of a value that this process has unpickled, and still holds.
+
+    Its classes are those of the first, and keep their methods. New methods would have globals of their own.
+    """
+    token = _keeps_classes.set(True)
+    try:
+        return pickle.loads(packed)
+    finally:
+        _keeps_classes.reset(token)
+
+
+def _fill_class(made: type, filling: tuple[Callable[[type, Any], object], Any]) -> None:
+    set_state, state = filling
+    if not _keeps_classes.get():
+        set_state(made, state)
 
 
 def _goes_by_value(module: str) -> bool:

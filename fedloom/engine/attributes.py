@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +35,9 @@ class Attributes:
         self._server = server
         copy_class_attributes(owner)
         # Nothing is pickled, so a checkpoint can only fill in the objects that starting has made again.
-        self._made_at_start = dict(_objects_in(self._kept(), ()))
+        found = dict(_objects_in(self._kept(), ()))
+        stepped = _stepped_memory(found.values())
+        self._made_at_start = {place: each for place, each in found.items() if _is_refilled(each, stepped)}
 
     def saved(self) -> dict[str, Any]:
         """What a checkpoint holds of them."""
@@ -68,6 +70,8 @@ class Attributes:
         if isinstance(value, _WITH_STATE_DICT):
             if place not in self._made_at_start and not self._is_the_runs_model(value):
                 raise TypeError(f"its {type(value).__name__} must be made in __init__ or on_start")
+            if isinstance(value, Optimizer) and not _stepped_memory([value]) <= self._refilled_memory():
+                raise TypeError("what it steps must be kept in an attribute too, and changed only in place")
             modes = [part.training for part in value.modules()] if isinstance(value, nn.Module) else []
             return SavedObject(self._saved(value.state_dict(), place), modes)
         if isinstance(value, dict):
@@ -80,7 +84,12 @@ class Attributes:
     def _restored(self, value: Any, fresh: Any, place: Place) -> Any:
         """A saved value, in the `fresh` one where something else may hold that, or where its class matters."""
         if isinstance(value, SavedWeights):
-            return self._server.named(FlatModel(value.weights, value.buffers))
+            weights = self._server.named(FlatModel(value.weights, value.buffers))
+            if place not in self._made_at_start:
+                return weights
+            for name, tensor in fresh.items():
+                tensor.detach().copy_(weights[name])
+            return fresh
         if isinstance(value, SavedObject):
             return self._filled(self._made_at_start.get(place), value)
         if isinstance(value, Tensor) and place in self._made_at_start and fresh.shape == value.shape:
@@ -107,6 +116,11 @@ class Attributes:
                 part.training = is_training
         return made
 
+    def _refilled_memory(self) -> set[int]:
+        """Where the tensors lie that a resume fills in place."""
+        kept = (each for place, each in _objects_in(self._kept(), ()) if place in self._made_at_start)
+        return {address for each in kept for address in _memory_of(each)}
+
     def _is_the_runs_model(self, value: object) -> bool:
         if not isinstance(value, nn.Module):
             return False
@@ -123,9 +137,31 @@ def _is_made_again(value: object) -> bool:
     return inspect.isroutine(value) or isinstance(value, functools.partial | type | Options)
 
 
+def _is_refilled(value: object, stepped: set[int]) -> bool:
+    """Whether a resume fills the object in place. Other tensors are made anew, since two may have begun as one."""
+    if isinstance(value, _WITH_STATE_DICT):
+        return True
+    if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+        return True
+    return not stepped.isdisjoint(_memory_of(value))
+
+
+def _stepped_memory(values: Iterable[object]) -> set[int]:
+    """Where the tensors lie that the optimizers among these values step."""
+    groups = [group for each in values if isinstance(each, Optimizer) for group in each.param_groups]
+    return {address for group in groups for each in group["params"] for address in _memory_of(each)}
+
+
+def _memory_of(value: object) -> list[int]:
+    if isinstance(value, nn.Module):
+        return [each.untyped_storage().data_ptr() for each in value.parameters()]
+    tensor = value.vector if isinstance(value, Weights) else value
+    return [tensor.untyped_storage().data_ptr()] if isinstance(tensor, Tensor) and not tensor.is_sparse else []
+
+
 def _objects_in(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
-    """The modules, the optimizers and the tensors that those may step, each with its place."""
-    if isinstance(value, _WITH_STATE_DICT) or (isinstance(value, Tensor) and value.requires_grad and value.is_leaf):
+    """The modules, optimizers, tensors and weights, each with its place."""
+    if isinstance(value, _WITH_STATE_DICT | Tensor | Weights):
         yield place, value
     elif isinstance(value, dict):
         for key, inner in value.items():

@@ -9,14 +9,17 @@ from fedloom.algorithms.server.base import (
     sums_on_workers,
 )
 from fedloom.algorithms.server.options import BRINGS_ITS_CLIENT
-from fedloom.algorithms.server.schedules import ByPoisson, InRounds
+from fedloom.algorithms.server.schedules import ByPoisson, InRounds, Schedule
 from fedloom.core.errors import InputError
+from fedloom.core.state import Round
 from fedloom.data.shards import Shards
+from fedloom.model_stores.base import RoundSum
 from fedloom.options.compatibility import conflicts_in, settings_in_use
 from fedloom.options.experiment import Experiment
 from fedloom.options.loading import validate
+from fedloom.options.overrides import override
 from fedloom.training.client import Client
-from fedloom.training.options import ServerTrainOptions, TrainOptions
+from fedloom.training.options import ServerTrainChanges, ServerTrainOptions, TrainOptions
 
 
 def build_strategy(options: Experiment, shards: Shards) -> tuple[Strategy, Client | None]:
@@ -43,10 +46,56 @@ def build_strategy(options: Experiment, shards: Shards) -> tuple[Strategy, Clien
     return strategy, client or options.client.build()
 
 
-def server_train(strategy: Strategy) -> TrainOptions | None:
-    """The section by which the server trains, if it is not the clients'."""
-    given = strategy.server_train
-    return given if given is None or isinstance(given, TrainOptions) else validate(ServerTrainOptions, given)
+def server_train(options: Experiment, strategy: Strategy) -> TrainOptions | None:
+    """The section by which the server trains, if it is not the clients'. `strategy.train` changes what it names."""
+    own = strategy.server_train
+    section = own if own is None or isinstance(own, TrainOptions) else validate(ServerTrainOptions, own)
+    changes = getattr(options.strategy, "train", None)
+    if not isinstance(changes, ServerTrainChanges):
+        return section
+    base = (section or options.train).model_dump()
+    given = changes.model_dump()
+    if "epochs" in given or "steps" in given:
+        base |= {"epochs": 1, "steps": None}
+    for name, value in given.items():
+        # Another optimizer's rate would not suit.
+        if isinstance(value, dict) and "type" in value and value["type"] != (base[name] or {}).get("type"):
+            del base[name]
+    return validate(ServerTrainOptions, override(ServerTrainOptions, base, given))
+
+
+def check_same_schedule(options: Experiment, strategy: Strategy, checked: Schedule) -> None:
+    """Refuse a new schedule where an option counts on the one that was checked."""
+    if strategy.schedule is checked:
+        return
+    counting_on_it = {
+        "privacy: central": options.privacy.type == "central",
+        "aggregation: secure": options.aggregation.type == "secure",
+        "server.shards": options.server.shards is not None,
+    }
+    for option, is_set in counting_on_it.items():
+        if is_set:
+            raise InputError(
+                f"`{option}` counts on the schedule that the strategy had when it was made, but a hook replaced that. "
+                "Set the schedule once, in the class or its constructor."
+            )
+
+
+def check_round(options: Experiment, round: Round, round_sum: RoundSum) -> None:
+    """Refuse a strategy that has ended a round without the rule or the optimizer that the options ask for."""
+    rule = options.aggregation.type
+    has_moved_on = round.server_steps > 0 or (round.usable_uploads > 0 and not round_sum.weight)
+    if rule != "mean" and has_moved_on and not round_sum.was_asked_for:
+        raise InputError(
+            f"aggregation is {rule}, but the strategy {'stepped' if round.server_steps else 'ended a round'} without "
+            "it. Have it call server.add and server.aggregate, or remove aggregation."
+        )
+    has_optimizer = options.server.optimizer != type(options.server)().optimizer
+    if has_optimizer and round.server_steps and not round.optimizer_steps:
+        raise InputError(
+            "server.optimizer is set, but the strategy replaced the model without it. "
+            "Have it call server.step, or remove server.optimizer."
+        )
 
 
 def plan_of(options: Experiment, strategy: Strategy, clients: int, draws_uniformly: bool) -> RunPlan:

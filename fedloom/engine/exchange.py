@@ -50,7 +50,6 @@ class Exchange:
         self._pipeline = context.pipeline
         self._train = context.options.train
         self._measures_work = trains_its_own_way(context.architecture.client)
-        self._sums_on_workers = sums_on_workers(hooks.strategy)
         self._summed: set[int] = set()
         """The clients whose updates the workers have added to the round's sum."""
         self._rejections = 0
@@ -87,7 +86,7 @@ class Exchange:
         if self._strategy.schedule.is_synchronous:
             for arrival in applied:
                 self._client_states.put("client", arrival.client, arrival.state)
-        if round.server_steps and not round.replaced:
+        if round.server_steps and not round.has_own_buffers:
             self._average_buffers(applied)
         round.metrics = self._clients_metrics(applied)
         for arrival in round.arrivals:
@@ -114,7 +113,7 @@ class Exchange:
         """Train tasks that were just sent, and return them with their real durations."""
         arriving = [task for task in tasks if not task.dropped]
         dropping = [task for task in tasks if task.dropped]
-        self._start(arriving, is_summed=self._sums_on_workers and self._strategy.schedule.waits_for_all)
+        self._start(arriving, is_summed=sums_on_workers(self._strategy) and self._strategy.schedule.waits_for_all)
         # Apart from the others, whose cohorts and sums they must not change.
         self._start(dropping, is_summed=False)
         measured = []
@@ -163,13 +162,14 @@ class Exchange:
             in_flight = self._state.in_flight.values()
             untrained = [each for each in in_flight if not each.dropped and not self._training.has_started(each)]
             needed = self._strategy.schedule.expected(self._clock, sorted(untrained, key=_by_arrival))
-            self._start(needed, self._sums_on_workers)
+            self._start(needed, sums_on_workers(self._strategy))
         return self._training.result(task)
 
     def _hand_over(self, task: ClientTask, result: ClientResult, arrival: Arrival) -> None:
         round = self._clock.round
         staleness = round.number - task.sent_round
         round.usable_uploads += 1
+        round.has_own_buffers = False
         round.fresh_uploads += not staleness
         arrival.buffers = result.buffers
         arrival.loss = result.loss

@@ -103,5 +103,6 @@ class Hooks:
         if hook not in self._overridden:  # The defaults draw nothing, and some are called for every client.
             return _UNSEEDED
         self.server._begin_hook()
+        self.server._hook = hook
         # The closed rounds, which a resumed run knows too.
         return seeded(self._seed, hook, self._state.round, client, repeat, self.server._device)

@@ -25,7 +25,7 @@ from fedloom.devices.fleet import Fleet
 from fedloom.devices.options import DeviceOptions
 from fedloom.engine.attributes import Attributes
 from fedloom.engine.bypass import BypassCheck
-from fedloom.engine.declarations import build_strategy, plan_of, server_train
+from fedloom.engine.declarations import build_strategy, check_round, check_same_schedule, plan_of, server_train
 from fedloom.engine.ending import Ending, ending_of, refuse_endless
 from fedloom.engine.evaluation import Evaluator
 from fedloom.engine.exchange import Exchange
@@ -105,7 +105,7 @@ class Run:
         attack = self.pipeline.attack
         poisons_rows = attack is not None and attack.poisons_rows
         bypass = BypassCheck(options, poisons_rows, is_needed=not saved and trains_its_own_way(client))
-        self._start_server(selection, bypass)
+        self._start_server(selection, bypass, is_resumed=saved is not None)
         duration_us = self._exchange.dispatcher.duration_us
         if not saved:
             trains_when_sent = trains_its_own_way(client)
@@ -119,16 +119,23 @@ class Run:
         self._stop = options.stop.model_copy(update={"target": self._target()})
         bypass.try_client(context, self._hooks)
 
-    def _start_server(self, selection: Selection | None, bypass: BypassCheck) -> None:
+    def _start_server(self, selection: Selection | None, bypass: BypassCheck, is_resumed: bool) -> None:
         """Start the strategy and the selection, and give them what a checkpoint holds of theirs."""
         strategy = self.strategy
         store = self.model_store
-        self.server = Server(store, self.clock, self.client_states, server_train(strategy), strategy._averages_over_all)
+        train = server_train(self.options, strategy)
+        self.server = Server(store, self.clock, self.client_states, train, strategy._averages_over_all)
         self._hooks = Hooks(strategy, self.server, self.state, self.options.seed)
         self._exchange = Exchange(self._hooks, store, self.clock, self.client_states, bypass)
         self._exchange.check_schedule()
         copy_class_attributes(strategy)
-        self._hooks.on_start()
+        schedule = strategy.schedule
+        # On a resume it only makes the strategy's objects again. What it did to the run is in the checkpoint.
+        with self.state.undoing_changes() if is_resumed else nullcontext():
+            self._hooks.on_start()
+        check_same_schedule(self.options, strategy, schedule)
+        if server_train(self.options, strategy) != train:
+            raise InputError("on_start is too late to set server_train. Set it in the class or its constructor.")
 
         saved = dict(self.state.strategy)
         self._selections_attributes = None
@@ -141,6 +148,7 @@ class Run:
         self._strategys_attributes = Attributes(strategy, self.server)
         self._strategys_attributes.restore(saved)
         self.client_states.restore(self.state.clients)
+        self._checked_schedule = strategy.schedule
         self._attributes()  # Refuses now what a checkpoint could not hold later.
 
     def run_rounds(
@@ -173,6 +181,7 @@ class Run:
         self.model_store.open_round()
         self._round_is_open = True
         self._hooks.on_round_start()
+        check_same_schedule(self.options, self.strategy, self._checked_schedule)
         self._exchange.run_round()
 
     @np.errstate(all="ignore")
@@ -187,12 +196,8 @@ class Run:
             state.totals.rounds_skipped += 1
             level = logging.WARNING if state.totals.rounds_skipped <= _SKIPS_TO_WARN_OF else logging.INFO
             log.log(level, "Round %d is skipped: %s.", round.number, reason)
-        rule = self.options.aggregation.type
-        if rule != "mean" and round.server_steps and not round.replaced and not round_sum.was_asked_for:
-            raise InputError(
-                f"aggregation is {rule}, but the strategy stepped without it. "
-                "Have it call server.add and server.aggregate, or remove aggregation."
-            )
+        if reason is None:
+            check_round(self.options, round, round_sum)
         self._exchange.close_round(is_skipped)
         self.pipeline.close_round(state.pipeline, round.number, round_sum.aggregate)
         state.round = round.number

@@ -174,7 +174,7 @@ class Architecture:
             check_model(setup, shards.train)
 
     def _copy(self) -> tuple[nn.Module, _UsersCode]:
-        return unpack_model(self._packed, dict(self.setup.module.named_parameters()))
+        return unpack_model(self._packed, dict(self.setup.module.named_parameters()), is_first=False)
 
     def _setup_on(self, module: nn.Module, own: _UsersCode, roles: TensorRoles) -> TrainingSetup:
         settings = self._settings

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.core import user_code
-from fedloom.core.errors import InputError
+from fedloom.core.errors import InputError, first_few
 from fedloom.core.messages import ClientTask, FlatModel, Trained
 from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
@@ -132,6 +132,12 @@ class ServerBench(Workbench):
         rows = self._context.shards.server
         if rows is None:
             raise InputError("The strategy needs rows of the server's own. Give data.server, such as {examples: 200}.")
+        local = self._context.architecture.roles.local
+        if local:
+            raise InputError(
+                f"The strategy runs the model on the server's rows, but {first_few(sorted(local))} stay with the "
+                "clients, so the server's are untrained. Take a client without local layers, and no model.local."
+            )
         round, model = self._now()
         train = self._setup.options
         return ClientTask(

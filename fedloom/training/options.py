@@ -1,10 +1,10 @@
 """How a client trains."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, PrivateAttr, model_serializer, model_validator
 
 from fedloom.core.options import Choice, Conflict, Options, Reference, Unused
 from fedloom.training.augmentation import AnyAugmentation
@@ -188,3 +188,33 @@ class ServerTrainOptions(TrainOptions):
     def unused(self) -> Iterator[Unused]:
         yield Unused((".keep_state",), "each fit on the server has a new optimizer")
         yield Unused((".cohort_size",), "the server trains one model at a time")
+
+
+class ServerTrainChanges(ServerTrainOptions):
+    """What to change in how the server trains. The fields are those of `train`, and only those given count."""
+
+    _given: Any = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_what_was_given(cls, value: Any, validate: Callable[[Any], Self]) -> Self:
+        section = validate(value)
+        if section is not value:
+            section._given = _names_in(value)
+        return section
+
+    @model_serializer(mode="wrap")
+    def _only_what_was_given(self, serialize: Callable[[Self], dict[str, Any]]) -> Any:
+        """With the defaults written out, a stored run would change more than the first did."""
+        return _picked(serialize(self), self._given)
+
+
+def _names_in(value: Any) -> Any:
+    """The keys of a nested mapping, without its values."""
+    return {key: _names_in(inner) for key, inner in value.items()} if isinstance(value, Mapping) else None
+
+
+def _picked(values: Any, names: Any) -> Any:
+    if names is None or not isinstance(values, dict):
+        return values
+    return {key: _picked(values[key], inner) for key, inner in names.items() if key in values}

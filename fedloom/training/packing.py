@@ -64,9 +64,9 @@ def pack_model(module: nn.Module, extras: Any, references: list[str]) -> bytes:
         ) from None
 
 
-def unpack_model(packed: bytes, values: Mapping[str, Tensor]) -> tuple[nn.Module, Any]:
+def unpack_model(packed: bytes, values: Mapping[str, Tensor], is_first: bool = True) -> tuple[nn.Module, Any]:
     """A new module, and the extras. Parameters take these values, by name; those without one are zero."""
-    module, extras, hooks = pickle.loads(packed)
+    module, extras, hooks = pickle.loads(packed) if is_first else user_code.load_again(packed)
     for name, parameter in stored_parameters(module).items():
         is_frozen = isinstance(values.get(name), nn.Parameter) and not parameter.requires_grad
         if is_frozen and values[name].stride() == parameter.stride():

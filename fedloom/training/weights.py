@@ -33,6 +33,9 @@ class Weights(Mapping[str, Tensor]):
         vector: All the parameters, joined. The tensors by name are views of it.
     """
 
+    _is_from_arithmetic = False
+    """If so, the buffers are only those that one operand happened to have."""
+
     def __init__(self, layout: WeightLayout, vector: Tensor, buffers: Tensor) -> None:
         self._layout = layout
         self._buffers = buffers
@@ -76,14 +79,19 @@ class Weights(Mapping[str, Tensor]):
 
     def __or__(self, tensors: Mapping[str, Tensor]) -> Self:
         """A copy in which these tensors replace those of their names."""
+        return self.with_tensors({name: tensor.detach() for name, tensor in tensors.items()})
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
+        """The same as `|`, but a gradient flows through the parameters among the `tensors`."""
         changed = type(self)(self._layout, self.vector.clone(), self._buffers.clone())
+        buffers = {slot.name for slot in self._layout.buffers}
         for name, tensor in tensors.items():
             if name not in self:
                 raise InputError(f"The model has no trainable parameter or buffer '{name}'. {suggestion(name, self)}")
             target = changed[name]
             if tensor.shape != target.shape:
                 raise InputError(f"The model's {name} has shape {tuple(target.shape)}, not {tuple(tensor.shape)}.")
-            target.copy_(tensor.detach())
+            target.copy_(tensor.detach() if name in buffers else tensor)
         return changed
 
     def __add__(self, other: Self) -> Self:
@@ -116,7 +124,9 @@ class Weights(Mapping[str, Tensor]):
         return float(self.vector.norm())
 
     def _with(self, vector: Tensor) -> Self:
-        return type(self)(self._layout, vector, self._buffers.clone())
+        result = type(self)(self._layout, vector, self._buffers.clone())
+        result._is_from_arithmetic = True
+        return result
 
 
 def _joined(given: Tensor | Array, whole: Tensor, shared: int, what: str) -> Tensor:

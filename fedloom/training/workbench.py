@@ -145,7 +145,7 @@ class Workbench(ABC):
             )
         # A state_dict also has what is frozen, and a tied parameter's other names.
         others = self._setup.module.state_dict().keys() - self._base.keys()
-        return self._base | {name: each for name, each in weights.items() if name not in others}
+        return self._base.with_tensors({name: each for name, each in weights.items() if name not in others})
 
     def model(self, weights: Model) -> nn.Module:
         """A module with these `weights`, in training mode. Each call gives another."""

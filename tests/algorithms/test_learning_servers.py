@@ -26,7 +26,7 @@ from tests import tiny
 EXAMPLES = Path(__file__).parents[2] / "examples/my_servers.py"
 ROUNDS = 3
 DATA = tiny.blobs()
-SERVER = tuple(each[:20] for each in DATA.test)
+SERVER = (DATA.test[0][:20] + 0.01, DATA.test[1][:20])
 CLIENTS = [tuple(torch.tensor(each[DATA.clients == client]) for each in DATA.train) for client in range(6)]
 SHARES = torch.tensor(tiny.SIZES) / sum(tiny.SIZES)
 

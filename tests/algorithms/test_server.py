@@ -17,7 +17,8 @@ MODEL = {"model": {"type": "python", "factory": "tests.tiny:normalized"}}
 
 def with_server_rows():
     data = tiny.blobs()
-    return fedloom.Data(data.train, data.test, clients=data.clients, server=tuple(each[:20] for each in data.test))
+    server = (data.test[0][:20] + 0.01, data.test[1][:20])
+    return fedloom.Data(data.train, data.test, clients=data.clients, server=server)
 
 
 def options(overrides=None, **members):
@@ -230,7 +231,7 @@ def test_the_servers_own_train_section_comes_from_the_class_or_the_options():
     simulate({"stop.rounds": 1}, on_round_end=on_round_end)
     simulate({"stop.rounds": 1}, **given)
     simulate({"stop.rounds": 1, "strategy.train": {"steps": 1, "batch_size": "full"}}, **given)
-    assert seen == [[0.1, 10, 10], [0.5, 8, 8, 4], [0.1, 20]]
+    assert seen == [[0.1, 10, 10], [0.5, 8, 8, 4], [0.5, 20]]
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ class AttackStage(CountingStage):
         self.options = attack
         self.is_omniscient = attack.is_omniscient
         self.poisons_rows = _overrides(attack, "poison")
+        self.forges = _overrides(attack, "forge")
         if options.clients:
             self.is_attacker = np.isin(np.arange(clients), options.clients)
         else:
@@ -168,7 +169,7 @@ class AttackStage(CountingStage):
         super().start(state, plan)
         options = self._options
         clients = len(self.is_attacker)
-        if not self.poisons_rows and not _overrides(self._attack, "forge"):
+        if not self.poisons_rows and not self.forges:
             raise InputError(f"attack: {type(self._attack).__name__} would do nothing. Give it a poison or a forge.")
         spec = self._setup.spec
         if _overrides(self._attack, "trigger") and spec.kind.has_quantities:

@@ -9,6 +9,7 @@ The authors stop early on validation rows. Here it takes a fixed number of steps
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
@@ -16,7 +17,7 @@ from pydantic import Field, PositiveInt
 from fedloom.algorithms.server.base import SERVER_ROWS, Strategy
 from fedloom.algorithms.server.options import READS_EACH_MODEL, AveragingOptions, BuiltInStrategy
 from fedloom.core.errors import InputError
-from fedloom.core.options import Choice
+from fedloom.core.options import Choice, Unused
 from fedloom.training.options import Adam, AdamW, ServerTrainOptions, Sgd
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ class FedDFOptions(AveragingOptions):
 
     traits = (SERVER_ROWS,)
     conflicts = READS_EACH_MODEL
+
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        yield Unused((".train.loss",), "FedDF's server minimizes the divergence from the ensemble")
 
     def build(self) -> Strategy:
         return self.apply_to(FedDF(self))
@@ -84,4 +89,4 @@ class FedDF(BuiltInStrategy):
             return (wanted.exp() * (wanted - log_probabilities([model], inputs))).sum(-1).mean()
 
         student = server.fit(server.weights + server.aggregate(), loss=loss)
-        server.step(student - server.named(server.weights))
+        server.step(student - server.named(server.weights), buffers=student)

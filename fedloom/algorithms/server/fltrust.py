@@ -19,7 +19,7 @@ from fedloom.algorithms.server.base import SERVER_ROWS, Strategy
 from fedloom.algorithms.server.options import HAS_NO_WEIGHTS, READS_EACH_NORM, AveragingOptions, BuiltInStrategy
 from fedloom.core.numeric import l2_norm
 from fedloom.core.options import Unused
-from fedloom.training.options import ServerTrainOptions
+from fedloom.training.options import ServerTrainChanges
 
 if TYPE_CHECKING:
     from fedloom.algorithms.server.server import Server
@@ -30,8 +30,8 @@ class FLTrustOptions(AveragingOptions):
     """An update counts as far as it agrees with the server's own, and is scaled to its length (Cao et al. 2021)."""
 
     type: Literal["FLTrust"] = "FLTrust"
-    train: ServerTrainOptions | None = Field(
-        None, title="Train", description="How the server trains on its rows. Default: as the clients do."
+    train: ServerTrainChanges | None = Field(
+        None, title="Train", description="Where the server trains otherwise than the clients do."
     )
 
     traits = (SERVER_ROWS,)
@@ -47,10 +47,6 @@ class FLTrustOptions(AveragingOptions):
 
 class FLTrust(BuiltInStrategy):
     """The server that trains an update of its own, and weights the others by their agreement with it."""
-
-    def __init__(self, options: FLTrustOptions) -> None:
-        super().__init__(options)
-        self.server_train = options.train
 
     def weight(self, server: Server, client: int) -> float:
         return 1.0

@@ -13,7 +13,7 @@ from fedloom.algorithms.server.schedules import Schedule
 from fedloom.core import user_code
 from fedloom.core.errors import InputError
 from fedloom.core.options import Python, Unused
-from fedloom.training.options import ServerTrainOptions
+from fedloom.training.options import ServerTrainChanges
 
 _OF_FEDAVG = tuple(f"strategy.{name}" for name in AveragingOptions.model_fields if name != "selection")
 _OWN_MODELS = "evaluation.own_models_on_all_rows"
@@ -24,8 +24,10 @@ class PythonStrategyOptions(AveragingOptions, Python):
 
     type: Literal["python"] = "python"
 
-    train: ServerTrainOptions | None = Field(
-        None, title="Train", description="How `server.fit` trains. Default: as the strategy says, or as the clients do."
+    train: ServerTrainChanges | None = Field(
+        None,
+        title="Train",
+        description="Changes to the strategy's `server_train`, or else to the clients' `train`.",
     )
 
     # What it may turn out to be. The run is checked again once the strategy is built.
@@ -47,8 +49,6 @@ class PythonStrategyOptions(AveragingOptions, Python):
 
     def build(self) -> Strategy:
         strategy = self._make()
-        if self.train:
-            strategy.server_train = self.train
         return strategy if _has_own_schedule(strategy) else self.apply_to(strategy)
 
     def _make(self) -> Strategy:

@@ -15,9 +15,10 @@ from fedloom.core.large_arrays import snapshot
 from fedloom.core.messages import ClientTask, FlatModel
 from fedloom.core.numeric import Array, read_only
 from fedloom.core.randomness import stream
+from fedloom.core.state import Arrival
 from fedloom.devices.clock import Clock
 from fedloom.model_stores.base import ModelStore
-from fedloom.model_stores.questions import Question, ask
+from fedloom.model_stores.questions import Answer, Question, ask
 from fedloom.model_stores.server_bench import ServerBench, fit_on_worker
 from fedloom.storage.client_states import ClientStates
 from fedloom.training.isolation import letting_others_draw
@@ -27,6 +28,7 @@ from fedloom.training.workbench import Model
 
 # From here on, a task's `repeat` gives questions random streams that no training has.
 _FIRST_QUESTION = 2**30
+_MEASURING_HOOKS = ("metrics", "own_models")
 
 
 class Server(ServerBench):
@@ -69,6 +71,8 @@ class Server(ServerBench):
         self._averages_over_all = averages_over_all
         self._outbox: dict[int, dict[str, Array]] = {}
         self._forgets = False
+        self._hook = ""
+        """The name of the hook that is running, or that ran last."""
 
     # The model and the round.
 
@@ -131,13 +135,16 @@ class Server(ServerBench):
             weight: What it counts for in the mean, by default the upload's own weight. Given as weights, it has a
                 value for each element, and each element gets its own mean.
         """
+        arrival = upload._arrival
+        if arrival and arrival.outcome == "discarded" and self._is_of_this_round(arrival):
+            raise InputError("server.add was given an upload that server.discard has left out.")
         update = upload.delta if scale == 1 else upload.delta * float(scale)
         given: Any = upload.weight if weight is None else weight
         is_number = not isinstance(given, Mapping | nn.Module) and not np.ndim(given)
-        counted = float(given) if is_number else self._vector(given)
+        counted = float(given) if is_number else self._zero_padded(given)
         self._model_store.round_sum.add(upload.client, update, counted)
-        if upload._arrival and np.any(counted):
-            upload._arrival.is_used = True
+        if arrival and np.any(counted):
+            arrival.is_used = True
 
     def discard(self, upload: Upload) -> None:
         """Leave out an `upload` of this round that you have not added. Its buffers and client state are dropped."""
@@ -158,26 +165,39 @@ class Server(ServerBench):
             total_weight = self.total_weight * (self.added_weight / self._replied_weight)
         return self._model_store.round_sum.result(total_weight)  # type: ignore[no-any-return]
 
-    def step(self, change: Model) -> None:
-        """Move the model by `change`, as one step of the server optimizer. An upload stands for its Δ."""
-        self._model_store.step(change.delta if isinstance(change, Upload) else self._vector(change))
-        self._state.current_round.server_steps += 1
+    def step(self, change: Model, buffers: Model | None = None) -> None:
+        """Move the model as one step of the server optimizer.
 
-    def replace(self, weights: Model, buffers: Array | None = None) -> None:
+        Args:
+            change: By how much. An upload stands for its Δ, and a dict leaves the tensors that it lacks alone.
+            buffers: A model whose buffers the global one takes, in place of the mean of the uploads'.
+        """
+        self._model_store.step(change.delta if isinstance(change, Upload) else self._zero_padded(change))
+        round = self._state.current_round
+        round.server_steps += 1
+        round.optimizer_steps += 1
+        if buffers is not None:
+            self._set_buffers(buffers)
+
+    def replace(self, weights: Model, buffers: Model | None = None) -> None:
         """Set the model outright, without the server optimizer.
 
         Args:
-            weights: The new model.
-            buffers: Its flat buffers, by default those that `weights` has, or else the present ones.
+            weights: The new model. If it has buffers of its own, as an upload and a trained model do, they count too.
+            buffers: Flat buffers, or a model whose buffers count. Without any, the uploads' are averaged as usual.
         """
         model = self._flat(weights)
+        if buffers is None and self._has_own_buffers(weights):
+            buffers = model.buffers
         self._state.weights = np.array(model.weights, np.float32)
-        self._state.buffers = np.array(model.buffers if buffers is None else buffers, np.float64)
         self._state.current_round.server_steps += 1
-        self._state.current_round.replaced = True
+        if buffers is not None:
+            self._set_buffers(buffers)
 
     def skip(self, reason: str = "the strategy skipped it") -> NoReturn:
         """Within `on_round_end`, before any step: discard all the round's uploads. The log gives the `reason`."""
+        if self._hook != "on_round_end":
+            raise InputError("server.skip belongs in on_round_end. To leave out one upload, call server.discard.")
         raise NothingToReport(reason)
 
     def fit(self, weights: Model, **arguments: Any) -> Weights:
@@ -217,24 +237,48 @@ class Server(ServerBench):
             arrays: They arrive in `task.received`.
 
         Returns:
-            Each client's answer, as NumPy arrays.
+            The answer of each client that is available and does not drop out, as NumPy arrays. In `metrics` and
+            `own_models` all answer, and nothing counts.
         """
         asked = list(range(self.clients) if clients is None else dict.fromkeys(map(int, clients)))
         strangers = [client for client in asked if not 0 <= client < self.clients]
         if strangers:
             raise InputError(f"server.ask: there is no client {strangers[0]}. They are 0 to {self.clients - 1}.")
-        round = self._state.current_round
         sent = self._snapshots("server.ask", arrays)
-        tasks = [self._question_for(client, sent, _FIRST_QUESTION + round.questions) for client in asked]
+        round = self._state.current_round
+        repeat = _FIRST_QUESTION + round.questions
+        if self._forgets or self._hook in _MEASURING_HOOKS:
+            return {client: answer.value for client, answer in self._answers(question, asked, sent, repeat).items()}
+
+        attack = self._context.pipeline.attack
+        if attack and attack.forges:
+            raise InputError(
+                "server.ask gets honest answers, which the attack cannot forge, so the strategy would escape it. "
+                "Have the clients upload what it needs, or take an attack that poisons their rows."
+            )
         round.questions += 1
-        answers = dict(zip(asked, ask(self._model_store, question, tasks, "server.ask"), strict=True))
+        fleet = self._clock.fleet
+        available = fleet.available(self._state.time_us)
+        if available is not None:
+            asked = [client for client, is_on in zip(asked, np.isin(asked, available), strict=True) if is_on]
+        values = {}
         waited_us = 0
-        for client, answer in answers.items():
+        for client, answer in self._answers(question, asked, sent, repeat).items():
             model_bytes = self._model_store.traffic(client, 1)[0] if answer.has_read_the_model else 0
             bytes_down = model_bytes + sum(each.nbytes for each in sent.values())
-            waited_us = max(waited_us, self._clock.count_answer(client, answer.work, bytes_down, answer.nbytes))
+            bytes_up = 0
+            if not fleet.drops(round.number, client, repeat):
+                values[client] = answer.value
+                bytes_up = answer.nbytes
+            waited_us = max(waited_us, self._clock.count_answer(client, answer.work, bytes_down, bytes_up))
         self._state.time_us += waited_us
-        return {client: answer.value for client, answer in answers.items()}
+        return values
+
+    def _answers(
+        self, question: Question, clients: list[int], arrays: Mapping[str, Array], repeat: int
+    ) -> dict[int, Answer]:
+        tasks = [self._question_for(client, arrays, repeat) for client in clients]
+        return dict(zip(clients, ask(self._model_store, question, tasks, "server.ask"), strict=True))
 
     # For the engine.
 
@@ -242,6 +286,9 @@ class Server(ServerBench):
     def _replied_weight(self) -> float:
         """The part of `total_weight` whose uploads count in this round."""
         return float(self.client_weights[self._state.current_round.counting_clients()].sum())
+
+    def _is_of_this_round(self, arrival: Arrival) -> bool:
+        return any(each is arrival for each in self._state.current_round.arrivals)
 
     def _question_for(self, client: int, arrays: Mapping[str, Array], repeat: int) -> ClientTask:
         state = self._client_states.get("client", client)
@@ -252,6 +299,31 @@ class Server(ServerBench):
     def _vector(self, weights: Any) -> Any:
         """Weights as a flat vector. What is one already, or stands for one, stays as it is."""
         return as_flat(self.named(weights)).weights if isinstance(weights, Mapping | nn.Module | Tensor) else weights
+
+    def _zero_padded(self, values: Any) -> Any:
+        """A change or a weighting as a flat vector. It is zero for the tensors that a dict leaves out."""
+        if not isinstance(values, Mapping) or isinstance(values, Weights):
+            return self._vector(values)
+        vector = self._vector(values)
+        for slot in self._layout.weights:
+            if slot.name not in values:
+                vector[slot.span] = 0
+        return vector
+
+    def _has_own_buffers(self, model: Any) -> bool:
+        """Whether a model's buffers are meant. A flat vector, a dict of parameters and a sum only borrow theirs."""
+        if isinstance(model, Weights) and model._is_from_arithmetic:
+            return False
+        if isinstance(model, Mapping | nn.Module):
+            return not np.array_equal(self._flat(model).buffers, self.buffers)
+        return isinstance(model, tuple | list | HasWeights)
+
+    def _set_buffers(self, buffers: Any) -> None:
+        flat = buffers if isinstance(buffers, np.ndarray) else self._flat(buffers).buffers
+        if flat.shape != self.buffers.shape:
+            raise InputError(f"The strategy gave buffers of shape {flat.shape}; the model's have {self.buffers.shape}.")
+        self._state.buffers = np.array(flat, np.float64)
+        self._state.current_round.has_own_buffers = True
 
     def _flat(self, model: Any) -> FlatModel:
         """A model in any form as flat vectors. A tuple is the weights, the buffers and a correction."""
