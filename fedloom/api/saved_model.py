@@ -29,7 +29,7 @@ from fedloom.training.initial import first_mismatch
 from fedloom.training.isolation import isolated
 from fedloom.training.pretrained.outputs import add_text_methods
 from fedloom.training.pretrained.text import encoder_for
-from fedloom.training.targets import predict_in_own_units
+from fedloom.training.target_units import predict_in_own_units
 
 _FILES = "options.yaml", "model.json", "weights.safetensors"
 
@@ -71,7 +71,7 @@ def load_model(
     encode = preprocessor(saved["preprocessing"], spec, saved["divisor"])
     module.preprocess = lambda raw: torch.tensor(encode(raw))
     add_text_methods(module, encoder_for(options.data.source, options.model))
-    predict_in_own_units(module, spec, has_own_loss=options.train.loss is not None)
+    predict_in_own_units(module, options.model, spec)
     module.labels = saved["labels"]
     return module.eval()  # type: ignore[no-any-return]
 

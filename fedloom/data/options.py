@@ -476,7 +476,8 @@ class DataOptions(Options):
     standardize_targets: bool | None = Field(
         None,
         description="Train a regression on targets of mean 0 and deviation 1. Metrics stay in their own units. "
-        "Default: if they are very large or very small, and the loss is the built-in one.",
+        "Default: if they are very large or very small, the model is linear, mlp or for images, "
+        "and no loss or client of yours sees them.",
     )
     seed: int | None = Field(None, ge=0, description="Fixes the splits and the partition. Default: the run's.")
 

@@ -20,7 +20,7 @@ class Scaling:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     is_asked_for: bool
-    """Whether `data.standardize_targets` is true. If not, a loss of the user's own trains without this scaling."""
+    """Whether `data.standardize_targets` is true. If not, `training/target_units.py` says which runs use this."""
 
 
 @dataclass(frozen=True)

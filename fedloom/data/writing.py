@@ -101,10 +101,12 @@ def _scaling_notes(scaling: Scaling | None) -> Iterator[str]:
         return
     pairs = zip(scaling.mean, scaling.std, strict=True)
     formulas = first_few(f"{std:.6g} × output + {mean:.6g}" for mean, std in pairs)
-    when = "The model is trained" if scaling.is_asked_for else "Under the built-in loss, the model is trained"
+    if scaling.is_asked_for:
+        yield f"The model is trained on standardized targets, and predicts {formulas}."
+        return
     yield (
-        f"{when} on standardized targets: its weights predict {formulas}. "
-        "The held-out metrics and load_model are in the targets' own units."
+        f"linear, mlp and the image models train on standardized targets, and predict {formulas}. With another model, "
+        "or a loss or a client of your own, the targets stay as they are, unless data.standardize_targets is true."
     )
 
 

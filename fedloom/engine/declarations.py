@@ -98,6 +98,14 @@ def check_round(options: Experiment, round: Round, round_sum: RoundSum) -> None:
         )
 
 
+def shows_targets(options: Experiment, client: Client | None, shards: Shards) -> bool:
+    """Whether the user's own code is given training targets: as a loss, as a client, or on the server's rows."""
+    if options.train.loss is not None or options.client.type == "python":
+        return True
+    brings_client = client is not None and options.client.build() is None
+    return options.strategy.type == "python" and (brings_client or shards.server is not None)
+
+
 def plan_of(options: Experiment, strategy: Strategy, clients: int, draws_uniformly: bool) -> RunPlan:
     """What the stages may count on, given the strategy's schedule."""
     schedule = strategy.schedule

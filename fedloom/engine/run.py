@@ -25,7 +25,14 @@ from fedloom.devices.fleet import Fleet
 from fedloom.devices.options import DeviceOptions
 from fedloom.engine.attributes import Attributes
 from fedloom.engine.bypass import BypassCheck
-from fedloom.engine.declarations import build_strategy, check_round, check_same_schedule, plan_of, server_train
+from fedloom.engine.declarations import (
+    build_strategy,
+    check_round,
+    check_same_schedule,
+    plan_of,
+    server_train,
+    shows_targets,
+)
 from fedloom.engine.ending import Ending, ending_of, refuse_endless
 from fedloom.engine.evaluation import Evaluator
 from fedloom.engine.exchange import Exchange
@@ -85,7 +92,7 @@ class Run:
         is_pooled = POOLED_DATA in self.strategy.traits
         plan = plan_of(options, self.strategy, 1 if is_pooled else shards.clients, draws_uniformly=selection is None)
         self.model_store = open_model_store(
-            RunSettings(options, plan, shards.url, is_pooled, device),
+            RunSettings(options, plan, shards.url, is_pooled, device, shows_targets(options, client, shards)),
             client,
             executor or InProcess(),
             *((saved.state, saved.folder) if saved else (None, None)),

@@ -74,7 +74,7 @@ class Scorer:
     def _metric_if_defined(self, name: str, scores: Scores, y: Array) -> float:
         try:
             return self._metric(name, scores, y)
-        except (ValueError, ZeroDivisionError, IndexError):
+        except (ValueError, RuntimeError, ArithmeticError, LookupError):
             # It has worked on all clients' rows together, and one client may have, say, a single class.
             return math.nan
 

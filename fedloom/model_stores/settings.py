@@ -13,6 +13,7 @@ from fedloom.storage.store import Store
 from fedloom.training.model_options import Model
 from fedloom.training.options import TrainOptions
 from fedloom.training.pretrained.text import encoder_for, open_encoded
+from fedloom.training.target_units import as_trained
 
 
 class RunOptions(StageOptions, Protocol):
@@ -40,6 +41,8 @@ class RunSettings:
     pools_clients: bool
     """Whether all rows belong to one client, as under the Centralized baseline."""
     device: str
+    shows_targets: bool
+    """Whether the user's own code is given training targets, which by default then keep their units."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -53,6 +56,7 @@ class RunSettings:
         """The shards as the model takes them: any text is turned into ids."""
         encoder = encoder_for(self.options.data.source, self.options.model)
         shards = open_encoded(self.shards_url, encoder) if encoder else open_shards(self.shards_url)
+        shards = dataclasses.replace(shards, spec=as_trained(shards.spec, self.options.model, self.shows_targets))
         return _pooled(shards) if self.pools_clients else shards
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ def check_new_model(setup: TrainingSetup, train: Split, trains_rows_alone: bool 
     if setup.own_loss is not None or not type(setup.module).__module__.startswith("fedloom."):
         _check_one_row(setup, train, trains_rows_alone)
         _check_own_state(setup, train.x[:3], setup.targets(train.y[:3]))
+    if setup.own_loss is not None:
+        _check_loss_has_no_parameters(setup, train.x[:3], setup.targets(train.y[:3]))
 
 
 def check_model(setup: TrainingSetup, train: Split) -> None:
@@ -190,6 +193,36 @@ def _check_own_state(setup: TrainingSetup, x: Array, y: Tensor) -> None:
                 f"The model or the loss advances an iterator that cannot start again for each task, {name}. "
                 "Keep a count in an attribute or a buffer instead."
             )
+
+
+def _check_loss_has_no_parameters(setup: TrainingSetup, x: Array, y: Tensor) -> None:
+    """Refuse a loss whose gradient reaches a parameter outside the model, since nothing would ever train that."""
+    reached: list[Tensor] = []
+    # An error is left to the training itself, which reports it with the client and the round.
+    with _trial(setup), contextlib.suppress(Exception, SystemExit):
+        setup.train_mode()
+        outputs = setup.forward(x)
+        with torch.enable_grad():
+            reached = _leaves_of(setup.loss(outputs, y))
+    of_the_model = {id(each) for each in setup.module.parameters()}
+    for leaf in reached:
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in of_the_model:
+            raise InputError(
+                f"train.loss has a trainable parameter of its own, of shape {tuple(leaf.shape)}, but only the model's "
+                "are trained. Put it in the model and return it among the outputs, or give it requires_grad=False."
+            )
+
+
+def _leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that would get a gradient from this loss."""
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:  # The list grows as it is read.
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 @contextlib.contextmanager

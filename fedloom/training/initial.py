@@ -19,6 +19,7 @@ from fedloom.data.shards import Spec
 from fedloom.training.architectures import build_module
 from fedloom.training.isolation import isolated, seed_globals
 from fedloom.training.model_options import Model
+from fedloom.training.target_units import to_training_units
 
 CPU = torch.device("cpu")
 
@@ -33,6 +34,8 @@ def initial_module(model: Model, spec: Spec, seed: int) -> nn.Module:
             if not re.search("can't allocate memory|size calculation overflowed|^$|Unable to allocate", str(error)):
                 raise
             raise InputError(f"The model does not fit in this machine's memory. Make it smaller. ({error})") from None
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError("The model has TorchScript in it, which cannot be sent to the workers. Use the plain module.")
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise InputError("The model has lazy layers. Size them from spec.input_shape, or call it once in its factory.")
     if model.init == "zeros":
@@ -40,6 +43,7 @@ def initial_module(model: Model, spec: Spec, seed: int) -> nn.Module:
             nn.init.zeros_(parameter)
     elif model.init_file:
         load_weights(module, model.init_file)
+        to_training_units(module, model, spec)
     frozen = tensors_matching(model.frozen_patterns, module, "model.frozen")
     for name, parameter in module.named_parameters():
         if name in frozen:

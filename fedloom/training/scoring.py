@@ -1,6 +1,5 @@
 """Scoring a model on held-out rows."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from fedloom.core.numeric import Array
 from fedloom.data.ragged import padded_size
 from fedloom.training.objectives import main_output
 from fedloom.training.setup import TrainingSetup
-from fedloom.training.targets import Paired
+from fedloom.training.threshold import threshold_of
 
 _NUMBERS_PER_BATCH = 2**17
 _ROWS_PER_BATCH = 1024
@@ -106,7 +105,7 @@ def score(setup: TrainingSetup, x: Array, y: Array, keep_outputs: bool, in_own_u
         plain = setup.target_view.plain(targets)
         if not setup.objective.are_finite(main_output(outputs), plain):
             return _not_finite(len(y))
-        threshold = parts[0].threshold if parts else _threshold(setup, outputs, plain)
+        threshold = parts[0].threshold if parts else threshold_of(setup, outputs, plain)
         parts.append(_score_batch(setup, outputs, targets, threshold, keep_outputs))
     return Scores.joined(parts)
 
@@ -149,32 +148,3 @@ def _concatenate(*leaves: Any) -> Tensor | None:
     if len({leaf.shape[1:] for leaf in leaves}) > 1:  # Each batch was padded to its own longest row.
         return nn.utils.rnn.pad_sequence([row for leaf in leaves for row in leaf], batch_first=True)
     return torch.cat(leaves)
-
-
-def _threshold(setup: TrainingSetup, outputs: Any, targets: Tensor) -> float:
-    """Where a lone output turns from no to yes. Only the user's loss can tell a logit from a probability.
-
-    If the answer is no, a logit of −½ is better than one of 0. A probability of −½ is no better, or is an error.
-    """
-    main = main_output(outputs)
-    if setup.own_loss is None or not setup.objective.is_yes_or_no(main):
-        return 0.0
-    # On the CPU, since a GPU does not recover from a failed assertion.
-    loss = copy.deepcopy(setup.own_loss).cpu() if isinstance(setup.own_loss, nn.Module) else setup.own_loss
-    view = setup.target_view
-
-    def loss_at(value: float) -> float:
-        probe = tree_map_only(
-            Tensor, lambda each: (torch.full_like(each, value) if each is main else each).cpu(), outputs
-        )
-        return float(Paired(loss, view)(probe, view.given(torch.zeros_like(targets).cpu())))
-
-    try:
-        below = loss_at(-0.5)
-        at_zero = loss_at(0.0)
-    except (RuntimeError, ValueError):
-        return 0.5
-    if below == at_zero:
-        # A loss such as Dice is the same for all outputs if no answer is yes, so only their range can tell.
-        return 0.5 if bool(((main >= 0) & (main <= 1)).all()) else 0.0
-    return 0.0 if below < at_zero else 0.5

@@ -75,7 +75,7 @@ class TrainingSetup:
 
     @cached_property
     def target_view(self) -> TargetView:
-        return TargetView(self.spec, has_own_loss=self.own_loss is not None)
+        return TargetView(self.spec)
 
     @cached_property
     def _paired_loss(self) -> Loss | None:

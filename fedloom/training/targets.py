@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -33,22 +33,16 @@ class TargetView:
     Any axes before a row's own, such as a cohort's clients, are left as they are.
     """
 
-    def __init__(self, spec: Spec, has_own_loss: bool) -> None:
+    def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self._form = spec.target_form
         self._plain_shape = spec.kind.row_shape(spec.outputs)
-        scaling = self._form.scaling
-        self._scaling = scaling if scaling and (scaling.is_asked_for or not has_own_loss) else None
+        self._scaling = self._form.scaling
 
     @property
     def is_plain(self) -> bool:
         """Whether the given targets have the plain form. Their units may still differ."""
         return replace(self._form, scaling=None) == TargetForm()
-
-    @property
-    def is_scaled(self) -> bool:
-        """Whether the model is trained on standardized targets."""
-        return self._scaling is not None
 
     def given(self, plain: Tensor) -> Tensor:
         targets = plain
@@ -91,17 +85,6 @@ class TargetView:
         rows = main.reshape(-1, self.spec.outputs)
         converted = (rows * rows.new_tensor(scaling.std) + rows.new_tensor(scaling.mean)).reshape(main.shape)
         return tree_map_only(Tensor, lambda each: converted if each is main else each, outputs)
-
-
-def predict_in_own_units(module: nn.Module, spec: Spec, has_own_loss: bool) -> None:
-    """Make a module that was trained on standardized targets return its predictions in their own units."""
-    view = TargetView(spec, has_own_loss)
-    if view.is_scaled:
-        module.register_forward_hook(partial(_converted, view))
-
-
-def _converted(view: TargetView, module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    return view.in_own_units(outputs)
 
 
 class Paired:

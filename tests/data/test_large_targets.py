@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from torch import nn
 
 import fedloom
 from fedloom import Data, InputError
+from fedloom.models.mlp import Mlp
 from tests.data.helpers import load_data
 from tests.data.simulated import X, held_out, last, options, simulate
 
@@ -64,3 +67,75 @@ def test_the_loaded_model_predicts_in_the_targets_own_units(runtime):
     rmse = np.sqrt(np.mean((predicted - PRICES[200:]) ** 2))
     assert rmse == pytest.approx(last(result, "test_rmse"), rel=1e-3)
     assert rmse < 4e4
+
+
+def plain_rmse(module, weights, y):
+    module.load_state_dict(weights)
+    with torch.no_grad():
+        return float((module(torch.tensor(X[200:]))[:, 0] - torch.tensor(y[200:])).square().mean().sqrt())
+
+
+@pytest.mark.parametrize("others", [{}, {"server": {"shards": 2}}], ids=["dense", "sharded"])
+def test_the_weights_give_the_reported_figure_in_plain_pytorch(others):
+    result = simulate(held_out(PRICES), model={"type": "mlp", "hidden": [8]}, rounds=3, **others)
+    assert plain_rmse(Mlp(3, [8], 1), result.weights, PRICES) == pytest.approx(last(result, "test_rmse"), rel=1e-3)
+    assert last(result, "test_rmse") < 1e5
+
+
+def test_so_do_the_personal_weights():
+    result = simulate(held_out(PRICES, test_clients=np.zeros(40, int)), client="Ditto", rounds=2)
+    rmse = plain_rmse(nn.Linear(3, 1), result.personal_weights(0), PRICES)
+    assert rmse == pytest.approx(last(result, "personal_test_rmse"), rel=1e-3)
+
+
+def test_a_run_goes_on_from_the_weights_of_another(tmp_path):
+    first = simulate(held_out(PRICES), rounds=1)
+    safetensors.torch.save_file(first.weights, tmp_path / "weights.safetensors")
+    model = {"type": "linear", "init": str(tmp_path / "weights.safetensors")}
+    second = simulate(held_out(PRICES), model=model, rounds=1)
+    assert last(second, "test_rmse") < last(first, "test_rmse")
+
+
+class ScalesItself(nn.Linear):
+    def __init__(self, spec=None):
+        super().__init__(3, 1)
+
+    def forward(self, x):
+        return 300 + super().forward(x)
+
+
+def test_a_model_of_ones_own_gets_the_targets_as_they_are():
+    y = 300 + UNIT
+    result = simulate(held_out(y), model=ScalesItself)
+    assert last(result, "test_rmse") < 0.05
+    assert plain_rmse(ScalesItself(), result.weights, y) < 0.05
+
+
+class ReportsItsTargets(fedloom.Client):
+    def train(self, task):
+        task.report(mean_target=task.targets.mean())
+        return task.fit(task.weights)
+
+
+class BringsItsClient(fedloom.Strategy):
+    def make_client(self):
+        return ReportsItsTargets()
+
+
+class OnlyAverages(fedloom.Strategy):
+    pass
+
+
+def of_all_clients(strategy):
+    return {"type": "python", "factory": strategy, "fraction_of_clients_per_round": 1}
+
+
+@pytest.mark.parametrize("method", [{"client": ReportsItsTargets}, {"strategy": of_all_clients(BringsItsClient)}])
+def test_so_does_a_client_of_ones_own(method):
+    result = simulate(held_out(300 + UNIT), rounds=1, **method)
+    assert last(result, "client_mean_target") == pytest.approx(300, abs=0.5)
+
+
+def test_a_strategy_that_sees_no_targets_trains_as_fedavg_does():
+    own = simulate(held_out(PRICES), rounds=2, strategy=of_all_clients(OnlyAverages))
+    assert own.weights_sha256 == simulate(held_out(PRICES), rounds=2).weights_sha256

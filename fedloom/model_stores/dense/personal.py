@@ -14,6 +14,7 @@ from fedloom.training.client import Client
 from fedloom.training.isolation import isolated
 from fedloom.training.local_task import LocalTask
 from fedloom.training.scoring import Scores, score
+from fedloom.training.target_units import in_own_units
 from fedloom.training.weights import as_flat
 
 T = TypeVar("T")
@@ -73,11 +74,12 @@ def personal_state_dicts(
         layout.write(setup.module, model.weights, model.buffers)
         buffers = [setup.module.get_buffer(slot.name) for slot in layout.buffers]
         may_change = {id(each) for each in (*layout.parameters(setup.module), *buffers)}
-        return {
+        tensors = {
             name: each.detach().cpu().contiguous().clone()
             for name, each in setup.module.state_dict(keep_vars=True).items()
             if with_frozen or id(each) in may_change
         }
+        return in_own_units(tensors, context.options.model, setup.spec)
 
     return _with_personal_models(context, tasks, None, finetuning, export)
 

@@ -28,6 +28,7 @@ from fedloom.model_stores.worker import WorkerContext
 from fedloom.training.isolation import isolated
 from fedloom.training.layout import weights_sha256
 from fedloom.training.scoring import Scores
+from fedloom.training.target_units import in_own_units
 
 _ROWS_PER_PART = 2500
 
@@ -96,4 +97,5 @@ class DenseStore(ModelStore):
         with isolated(setup.device):
             model = self.context.architecture.with_local_tensors(FlatModel(self.state.weights, self.state.buffers))
             setup.layout.write(setup.module, model.weights, model.buffers)
-            return {name: each.cpu().contiguous() for name, each in setup.module.state_dict().items()}
+            tensors = {name: each.cpu().contiguous() for name, each in setup.module.state_dict().items()}
+        return in_own_units(tensors, self.context.options.model, setup.spec)

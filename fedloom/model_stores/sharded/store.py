@@ -24,6 +24,7 @@ from fedloom.storage.store import Store
 from fedloom.training.initial import local_weights_file
 from fedloom.training.isolation import isolated
 from fedloom.training.scoring import Scores
+from fedloom.training.target_units import in_own_units
 
 _BYTES_PER_ID = 8
 _IDS_PER_SCORING = 2**15
@@ -155,4 +156,5 @@ class ShardedStore(ModelStore):
             setup.layout.write(model, np.concatenate(weights), self.state.buffers)
             tensors = model.model.state_dict()
             names = self.context.architecture.state_dict_names
-            return {name: tensors[name].cpu().contiguous().clone() for name in names if name in tensors}
+            dense = {name: tensors[name].cpu().contiguous().clone() for name in names if name in tensors}
+        return in_own_units(dense, self.context.options.model, setup.spec)
