@@ -165,7 +165,8 @@ class FrozenFile:
         tensors = {name: each.detach().cpu() for name, each in sorted(parameters.items())}
         *starts, end = aligned_starts(each.nbytes for each in tensors.values())
         places = {name: (at, each.dtype, each.shape) for at, (name, each) in zip(starts, tensors.items(), strict=True)}
-        if not store.exists(name := f"frozen/{weights_sha256(tensors)}.bin"):
+        name = f"frozen/{weights_sha256(tensors)}.bin"
+        if not store.exists(name):
             with tempfile.NamedTemporaryFile() as file, explain_full_disk(file.name):
                 for start, each in zip(starts, tensors.values(), strict=True):
                     file.seek(start)

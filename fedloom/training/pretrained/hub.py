@@ -83,7 +83,8 @@ class Repository:
 
     def skeleton(self, head: Head) -> Any:
         """The network without any values, for which no weights are downloaded."""
-        auto, config = self._auto_class(head), self.config()
+        auto = self._auto_class(head)
+        config = self.config()
         with self._loading("model"), torch.device("meta"):
             return auto.from_config(config, trust_remote_code=False)
 
@@ -122,7 +123,8 @@ class Repository:
     @contextlib.contextmanager
     def _loading(self, part: str) -> Iterator[None]:
         """Load without transformers' progress bars and reports, and turn any failure into one message."""
-        if missing := [name for name in _LIBRARIES if not importlib.util.find_spec(name)]:
+        missing = [name for name in _LIBRARIES if not importlib.util.find_spec(name)]
+        if missing:
             raise InputError(f"{self.option} needs {' and '.join(missing)}. Run: pip install 'fedloom[hf]'")
         if Path(self.name).is_absolute() and not Path(self.name).is_dir():
             raise InputError(f"{self.option}: there is no folder {self.name}. Give one that save_pretrained wrote.")
