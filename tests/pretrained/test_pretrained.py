@@ -159,9 +159,9 @@ def test_the_base_is_shared_by_every_copy_and_is_never_pickled_or_stored(options
     assert not any(each.detach().numpy().tobytes() in sent for each in base.values() if each.ndim == 2)
     assert not list(tmp_path.rglob("*.safetensors"))
     worker = pickle.loads(sent)
-    task = worker.with_local_data(ClientTask(0, *worker.setup.layout.read(worker.setup.module), sent_round=1))
+    task = worker.loaded(ClientTask(0, *worker.setup.layout.read(worker.setup.module), sent_round=1))
     with worker.training([task]):
-        (lent,) = worker.methods.run([task], lambda _, own: own.model(own.weights))
+        (lent,) = worker.architecture.methods.run([task], lambda _, own: own.model(own.weights))
     for other in worker.setup.module, lent:
         assert other is not module
         assert all(other.get_parameter(name) is each for name, each in base.items())
