@@ -229,7 +229,7 @@ def client_that(train):
         ({"client": "Ditto", "server.shards": 2}, "does not go with"),
         ({"client": {"type": "python", "factory": "fedloom:Strategy"}}, r"must return a fedloom\.Client"),
         (client_that(lambda task: task.report(epochs=9) or task.weights), "replace the history's client_epochs"),
-        (client_that(lambda task: None), "weights by name, or a module, not NoneType"),
+        (client_that(lambda task: None), "a flat vector or an upload, not NoneType"),
         (client_that(lambda task: {"3.wieght": 0}), "Did you mean '3.weight'"),
         (
             client_that(lambda task: task.state.update(log=[1]) or task.weights),

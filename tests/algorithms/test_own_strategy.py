@@ -13,7 +13,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/own-strategy.md").read_text(encoding="utf-8")
-FILES = dict(re.findall(r"^`([\w.-]+)`[^\n]*:\n\n```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
+FILES = dict(re.findall(r"^`([\w-]+\.(?:py|yaml))`[^\n]*:\n\n```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
 SHORT = {"stop.rounds": 20}
 
 

@@ -53,7 +53,6 @@ class AttackStage(CountingStage):
         self._attack = attack
         self._setup = setup
         self._seed = seed
-        self.options = attack
         self.is_omniscient = attack.is_omniscient
         self.poisons_rows = _overrides(attack, "poison")
         self.forges = _overrides(attack, "forge")

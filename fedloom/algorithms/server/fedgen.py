@@ -150,7 +150,7 @@ def _generator_for(bench: Workbench, model: nn.Module) -> FeatureGenerator:
     from fedloom.models.generator import FeatureGenerator
 
     head = bench.head_of(model)
-    if not isinstance(head, nn.Linear) or head.out_features < 2:
+    if not isinstance(head, nn.Linear) or head.out_features < 2 or head.out_features != bench.spec.outputs:
         raise InputError(f"strategy: FedGen needs an nn.Linear as the head, with an output a class, not {head}.")
     return FeatureGenerator(head.out_features, head.in_features).to(head.weight.device)
 
