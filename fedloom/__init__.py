@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fedloom.training.local_task import LocalTask
     from fedloom.training.weights import Weights
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Always",

@@ -13,7 +13,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       containers:
         - name: scheduler
-          image: &image registry.example.org/fedloom:0.2.0
+          image: &image registry.example.org/fedloom:0.3.0
           args: [dask, scheduler, --no-dashboard, --preload, fedloom.runtime.dask.shared_scheduler]
           env:
             - {name: DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES, value: "10"}

@@ -36,12 +36,17 @@ SAMPLES = {
         "train.steps": 3,
         "devices": {"delays": "lognormal", "partial_work": {"fraction": 0.5}},
     },
+    "learning": {
+        "model": {"type": "mlp", "hidden": [3]},
+        "strategy": {"type": "FedGen", "generator_steps": 2},
+    },
     "sharded": {"server": {"shards": 2, "optimizer": "adam"}},
 }
 
 
 def make(target, home):
-    store, expected = Store(f"{home}/samples"), {}
+    store = Store(f"{home}/samples")
+    expected = {}
     with open_runtime(workers=1, store=store):
         from fedloom.flows.experiment import experiment
 
