@@ -33,7 +33,7 @@ from fedloom.runtime.reuse import Reuse
 from fedloom.runtime.runtime import Runtime, current_runtime
 from fedloom.storage.lease import Lease, LeaseHeld
 from fedloom.sweeps.cells import Cell, cells_of
-from fedloom.sweeps.dry_run import without_bypassed
+from fedloom.sweeps.dry_run import refuse_unlike_scaling, without_bypassed
 from fedloom.sweeps.held_out import on_trials_split, rows_apart
 from fedloom.sweeps.options import Comparison, load_sweep
 from fedloom.sweeps.plan import Plan, plan_of
@@ -99,7 +99,9 @@ def _run_sweep(options: Comparison, fresh_seeds: int) -> Outcome:
         check_allowed(plan.references())
         plan.preflight()
     with current_runtime() as runtime, _sweep_lease(options.name, runtime):
-        plan = without_bypassed(plan, sharding(runtime))
+        shards_of = sharding(runtime)
+        plan = without_bypassed(plan, shards_of)
+        refuse_unlike_scaling(plan, shards_of)
         tracked = TrackedSweep(runtime.tracking_uri, options.name)
         record = tracked.record()
         record.add_seeds(plan.seeds, str(flow_run.id), fresh_seeds)

@@ -76,10 +76,17 @@ def _check_sweep(file: Path, overrides: dict[str, Any], store: "Store") -> str:
     plan.preflight()
     if sweep.schedule:
         check_cron(sweep.schedule.cron)
-    from fedloom.sweeps.dry_run import check_report_metrics, dry_run, tuning_metrics, without_bypassed
+    from fedloom.sweeps.dry_run import (
+        check_report_metrics,
+        dry_run,
+        refuse_unlike_scaling,
+        tuning_metrics,
+        without_bypassed,
+    )
 
     shards_of = _sharding(store)
     plan = without_bypassed(plan, shards_of)
+    refuse_unlike_scaling(plan, shards_of)
     errors = ErrorCollector()
     trainers = {}
     metrics = tuning_metrics(plan, shards_of) if plan.tunes else {}

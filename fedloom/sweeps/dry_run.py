@@ -92,6 +92,28 @@ def _bypassed(
     return []
 
 
+def refuse_unlike_scaling(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> None:
+    """Raise InputError if, by default, only some rivals would train on standardized targets."""
+    for rivals in by_data(plan.settings):
+        kinds = {_what_decides_scaling(setting.experiment): setting for setting in rivals}
+        if len(kinds) == 1 or shards_of(rivals[0].experiment).spec.target_form.scaling is None:
+            continue
+        by_scaling = {}
+        for setting in kinds.values():
+            with contextlib.closing(Run(setting.experiment, shards_of(setting.experiment))) as run:
+                by_scaling[run.shards.spec.target_form.scaling is not None] = setting.name
+        if len(by_scaling) > 1:
+            raise InputError(
+                f"{by_scaling[True]} would train on standardized targets, and {by_scaling[False]} on the targets as "
+                "they are, which is no fair comparison. Set data.standardize_targets in the base."
+            )
+
+
+def _what_decides_scaling(options: Experiment) -> tuple[object, ...]:
+    own = (isinstance(part, Python) for part in (options.client, options.strategy))
+    return options.model.type, options.train.loss is None, *own
+
+
 def tuning_metrics(plan: Plan, shards_of: Callable[[Experiment], Shards]) -> dict[str, str]:
     """The metric that ranks each tuned setting's trials. Raises InputError if a range's end does not fit the data."""
     errors = ErrorCollector()

@@ -35,6 +35,7 @@ def simulated():
     return fedloom.simulate(experiment(OPTIONS))
 
 
+@pytest.mark.smoke
 def test_the_flow_gives_what_simulate_gives(summary, simulated, mlflow):
     assert (summary.status, summary.rounds, summary.weights_sha256) == ("finished", 6, simulated.weights_sha256)
     expected = simulated.history.dropna(axis=1).astype(float)

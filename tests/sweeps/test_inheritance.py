@@ -1,11 +1,12 @@
 """Options that a variant inherits and has no use for, and those that it sets itself."""
 
+import numpy as np
 import pytest
 
 import fedloom
 from fedloom.core.errors import InputError
 from fedloom.options.loading import validate
-from fedloom.sweeps.dry_run import dry_run, without_bypassed
+from fedloom.sweeps.dry_run import dry_run, refuse_unlike_scaling, without_bypassed
 from fedloom.sweeps.options import Sweep
 from fedloom.sweeps.plan import plan_of
 from fedloom.sweeps.record import RowRecord
@@ -139,3 +140,20 @@ def test_a_client_with_its_own_optimizer_goes_without_the_sweeps():
 def test_a_client_may_not_go_around_an_option_that_is_meant_for_it(base, sweep):
     with pytest.raises(InputError, match=r"goes around train\.proximal_mu|train\.proximal_mu cannot change any run"):
         tried(base, **sweep)
+
+
+def prices():
+    x = np.linspace(0, 1, 40, dtype="f4")[:, None]
+    return fedloom.Data(train=(x, 1000 + 500 * x[:, 0]), clients=np.arange(40) % 2)
+
+
+def test_rivals_train_on_targets_in_the_same_units():
+    def check(**data):
+        variants = {"built-in loss": {}, "own loss": {"train.loss": "torch.nn.functional:l1_loss"}}
+        sweep = {"base": {"data": {"source": source(prices), **data}}, "variants": variants}
+        refuse_unlike_scaling(plan_of(validate(Sweep, sweep)), shards_of)
+
+    check(standardize_targets=True)
+    check(standardize_targets=False)
+    with pytest.raises(InputError, match="built-in loss would train on standardized targets, and own loss on"):
+        check()
