@@ -115,6 +115,7 @@ def _waiting_for(server: str, is_outage: IsOutage) -> Iterator[dict[str, Any]]:
 
 
 def retry_timeout_s() -> float:
+    """The seconds for which a server that is down is waited for."""
     return amount_from_environment("FEDLOOM_PATIENCE_S", 3600)
 
 
@@ -133,8 +134,10 @@ def tls_problem(error: BaseException) -> str | None:
 
 def root_cause(error: BaseException) -> str:
     """The innermost message of a chain of errors, on one line, and without the login of any address in it."""
-    message = next((str(cause) for cause in reversed([*_causes(error)]) if str(cause)), type(error).__name__)
-    return re.sub(r"://[^/\s]*@", "://", " ".join(message.split()))[:300]
+    messages = [str(cause) for cause in _causes(error) if str(cause)]
+    message = messages[-1] if messages else type(error).__name__
+    one_line = " ".join(message.split())
+    return re.sub(r"://[^/\s]*@", "://", one_line)[:300]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -31,10 +31,15 @@ _OURS = ("nanny", "processes", "protocol", "scheduler_cls", "security", "worker_
 
 @contextlib.contextmanager
 def slurm_cluster(jobs: int, cores: int, memory: str, **options: Any) -> Iterator[None]:
-    """Keep `jobs` SLURM jobs going, each with a worker per core. The block's runs and commands train on them.
+    """Keep SLURM jobs going, each with a worker per core. The block's runs and commands train on them.
 
-    `memory` is that of one job, such as "64GB". The other `options` are those of `dask_jobqueue.SLURMCluster`, such as
-    `walltime`, `queue` and `account`. A job that ends is replaced, and all are cancelled when the block ends.
+    A job that ends is replaced, and all are cancelled when the block ends.
+
+    Args:
+        jobs: The number of jobs.
+        cores: The number of cores of one job.
+        memory: The memory of one job, such as "64GB".
+        **options: Further options of `dask_jobqueue.SLURMCluster`, such as `walltime`, `queue` and `account`.
     """
     if jobs < 1 or cores < 1:
         raise InputError(f"A SLURM cluster needs at least one job and one core, not {jobs} and {cores}.")

@@ -38,7 +38,8 @@ def _insert(file: Path, run_id: str, metrics: Sequence[Metric]) -> bool:
     latest = {point[1]: point for point in points}
     database = sqlite3.connect(f"{file.absolute().as_uri()}?mode=rw", timeout=20, uri=True)
     with contextlib.closing(database), database:
-        if database.execute("SELECT lifecycle_stage FROM runs WHERE run_uuid = ?", [run_id]).fetchone() != ("active",):
+        stage = database.execute("SELECT lifecycle_stage FROM runs WHERE run_uuid = ?", [run_id]).fetchone()
+        if stage != ("active",):
             return False
         database.executemany(f"INSERT INTO metrics {_POINT}", points)
         database.executemany(f"REPLACE INTO latest_metrics {_POINT}", latest.values())

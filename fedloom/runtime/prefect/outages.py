@@ -44,7 +44,7 @@ class _Server:
     name: str
     users: int = 0
     is_given_up: bool = False
-    """Until it answers again, nothing waits for it. Otherwise each queued log line would hold up the exit."""
+    """Whether nothing waits for it until it answers again. Otherwise each queued log line would hold up the exit."""
 
     @contextlib.contextmanager
     def asking(self) -> Iterator[IsOutage]:

@@ -63,7 +63,8 @@ def show_picture(png: bytes, title: str) -> None:
 
 @_logging_errors()
 def link_to_mlflow(tracking_uri: str, experiment_id: str, path: str, text: str) -> None:
-    page, title = mlflow_page(tracking_uri, experiment_id, path), f"[{text} in MLflow]"
+    page = mlflow_page(tracking_uri, experiment_id, path)
+    title = f"[{text} in MLflow]"
     where = "" if has_pages(tracking_uri) else "\n\nStart `fedloom up` first."
     _remove_earlier("markdown", title)  # Prefect stores a link as Markdown.
     artifacts.create_link_artifact(page, text, description=f"{title}({page}){where}")
@@ -71,7 +72,8 @@ def link_to_mlflow(tracking_uri: str, experiment_id: str, path: str, text: str) 
 
 def _remove_earlier(kind: str, title: str) -> None:
     """Delete what an earlier attempt showed. Only a deployment's flow run can be retried or resumed."""
-    if (context := FlowRunContext.get()) and context.flow_run and context.flow_run.deployment_id:
+    context = FlowRunContext.get()
+    if context and context.flow_run and context.flow_run.deployment_id:
         _remove(kind, title)
 
 

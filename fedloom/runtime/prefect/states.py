@@ -16,7 +16,8 @@ def was_scheduled() -> bool:
 
 def raise_if_paused() -> None:
     """Raise Prefect's Pause if the flow run was paused in the UI. Prefect itself looks only as a task starts."""
-    if context := FlowRunContext.get():
+    context = FlowRunContext.get()
+    if context:
         context.flow_run_suspension_request.raise_if_requested()
 
 
