@@ -29,6 +29,12 @@ def blobs(sizes=SIZES, features=4, classes=3, broken=()):
     return fedloom.Data(train=(x.astype("f4"), y), test=(test_x.astype("f4"), test_y), clients=clients)
 
 
+def public_rows(count):
+    """Rows like those of `blobs`, which no client has and no model is scored on."""
+    x, y = blobs().test
+    return fedloom.Data((x[:count] + 0.01, y[:count]))
+
+
 def normalized(spec):
     """A model with buffers and with random draws of its own."""
     layers = torch.nn.Linear(spec.input_shape[0], 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.2)

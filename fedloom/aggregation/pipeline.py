@@ -10,13 +10,13 @@ import numpy as np
 
 from fedloom.aggregation.attacks.base import Attack
 from fedloom.aggregation.attacks.options import LEAKS_HONEST_UPDATES, AnyAttack, AttackOptions
-from fedloom.aggregation.attacks.stage import AttackStage, build_attack
+from fedloom.aggregation.attacks.stage import AttackStage
 from fedloom.aggregation.bounds import Clipping, Quantile, Zeroing
 from fedloom.aggregation.compression import Quantization, TopK
 from fedloom.aggregation.options import AnyAggregation, MeanAggregation, SecureAggregation, UpdateOptions
 from fedloom.aggregation.privacy.accountant import Exposure
 from fedloom.aggregation.privacy.budget import Budget, RoundBudget, UploadBudget
-from fedloom.aggregation.privacy.leaks import FixedBuffers, refuse_leaks
+from fedloom.aggregation.privacy.leaks import FixedBuffers, check_server_rows, refuse_leaks
 from fedloom.aggregation.privacy.noise import CentralNoise, LocalNoise, PrivateQuantile
 from fedloom.aggregation.privacy.options import AnyPrivacy, CentralPrivacy, ExamplePrivacy, LocalPrivacy
 from fedloom.aggregation.robust import Bucketing
@@ -66,10 +66,9 @@ class Pipeline:
     """A run's stages, with one method for each hook of `Stage`. The driver and every worker build their own."""
 
     def __init__(
-        self, options: StageOptions, plan: RunPlan, setup: TrainingSetup, examples: Array, attack: Attack | None = None
+        self, options: StageOptions, plan: RunPlan, setup: TrainingSetup, examples: Array, attack: Attack | None
     ) -> None:
         """`examples` has each client's number of training rows, and `attack` is what `options.attack` has built."""
-        attack = attack or build_attack(options.attack, options.seed)
         self._options = options
         self._plan = plan
         self._setup = setup
@@ -162,7 +161,8 @@ class Pipeline:
         return state
 
     def check(self, turnout: Turnout, shards: Shards) -> None:
-        """Refuse a new run in which a rule or an attack would not do what it is named for."""
+        """Refuse a new run in which a rule, an attack or the privacy would not do what it is named for."""
+        check_server_rows(shards, self._options.privacy)
         if self.attack:
             self.attack.check_data(shards.train)
         for stage in self._stages:

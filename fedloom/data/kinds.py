@@ -29,8 +29,11 @@ class Kind:
     """Whether each position of the input has a target, which is the next token."""
 
     stored_dtype: ClassVar[type[np.generic]] = np.int64
-    hidden_target: ClassVar[np.generic] = np.int64(IGNORED)
-    """What is stored in place of each target of a row that has no label."""
+    hidden_target: ClassVar[np.generic] = np.int64(-(2**31))
+    """What is stored in place of each target of a row that has no label.
+
+    torch refuses this class number, where it would ignore −100 and take −1 as an index from the end.
+    """
 
     def count_outputs(self, y: Array, labels: int, vocabulary: int | None) -> int:
         """The number of a model's outputs, given the targets and the numbers of named labels and of input ids."""

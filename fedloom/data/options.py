@@ -468,7 +468,10 @@ class DataOptions(Options):
         0.0, ge=0, lt=1, description="The share of clients, rounded up, that never train and are only scored."
     )
     subset: float = Field(
-        1.0, gt=0, le=1, description="For a quick try, use only this share of each client's rows, and of the test set."
+        1.0,
+        gt=0,
+        le=1,
+        description="For a quick try, use only this share of each client's rows, the server's and the test set.",
     )
     normalize: Normalize | None = Field(
         None, description="true scales each channel to mean 0 and deviation 1. Or give the mean and std to use."

@@ -86,11 +86,9 @@ def prepare(data: DataOptions, seed: int, store: Store) -> Shards:
 def client_rows(data: DataOptions, seed: int) -> dict[str, Array]:
     """Each client's row numbers in the source, by its name. `seed` is the run's.
 
-    This is the partition itself, before rows are held out, clients are kept unseen or a subset is drawn.
+    This is the partition itself, before rows are held out, kept unseen, left out of a subset or given to the server.
     """
     seed = seed if data.seed is None else data.seed
-    if data.server and data.server.source:  # It takes none of these rows.
-        data = data.model_copy(update={"server": None})
     return assign_rows(data, _read(data.source, fetch(data), seed), seed).rows_by_client()
 
 

@@ -1,50 +1,51 @@
-"""The server's own rows: drawn from the source's training rows, or given apart from those."""
+"""The server's own rows: drawn from the clients' training rows, or given apart from those."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from fedloom.core.errors import InputError
-from fedloom.core.numeric import Array
+from fedloom.core.numeric import Array, ceil_of
 from fedloom.core.randomness import stream
 from fedloom.data.dataset import Dataset, Encoding, Rows, ServerRows
-from fedloom.data.options import ServerData
+from fedloom.data.options import DataOptions
+from fedloom.data.splits import ClientRows
 
 
-def drawn_rows(server: ServerData | None, dataset: Dataset, seed: int) -> Array:
-    """The numbers of the training rows that go to the server, and so to no client."""
-    if server is None or dataset.server is not None:
+def drawn_rows(data: DataOptions, dataset: Dataset, train: ClientRows, seed: int) -> Array:
+    """The numbers of the rows that the server takes from `train`, the training rows of the clients that train."""
+    if data.server is None or dataset.server is not None:
         return np.empty(0, np.int64)
-    if server.examples is None:
+    if data.server.examples is None:
         raise InputError("data.server: give examples to draw, a source of its own, or Data(server=…).")
     if dataset.overlap:
         raise InputError(
-            "data.server: this source's rows overlap, so the server's would share text with the held-out rows. "
+            "data.server: this source's rows overlap, so the server's would share text with the clients'. "
             "Give it a source of its own."
         )
-    order = stream(seed, "server rows").permutation(len(dataset.train))
-    users = dataset.train.users
-    if users is not None:
-        # Every user keeps a row, and rows without a user are for testing.
-        _, first_rows = np.unique(users[order], return_index=True)
-        order = np.delete(order, first_rows)
-        order = order[users[order] >= 0]
-    if server.examples >= len(order):
+    order = stream(seed, "server rows").permutation(len(train.rows))
+    # Every client keeps a row.
+    _, first_rows = np.unique(train.owners[order], return_index=True)
+    spare = np.delete(order, first_rows)
+    count = ceil_of(data.subset, data.server.examples)
+    if count > len(spare):
         raise InputError(
-            f"data.server.examples is {server.examples:,}, which would leave the clients nothing of the "
-            f"{len(dataset.train):,} training rows. Lower it."
+            f"data.server.examples asks for {count:,} rows, but the clients that train can spare only "
+            f"{len(spare):,} of their {len(order):,} training rows. Lower it."
         )
-    return np.sort(order[: server.examples])
+    return np.sort(train.rows[spare[:count]])
 
 
-def given_rows(server: ServerData | None, given: ServerRows, seed: int) -> Array:
+def given_rows(data: DataOptions, given: ServerRows, seed: int) -> Array:
     """The numbers of the rows that the server takes, of those that were given apart."""
-    count = len(given.rows)
-    if server is None or server.examples is None:
-        return np.arange(count)
-    if server.examples > count:
-        raise InputError(f"data.server.examples is {server.examples:,}, but the server has only {count:,} rows.")
-    return np.sort(stream(seed, "server rows").permutation(count)[: server.examples])
+    available = len(given.rows)
+    wanted = available
+    if data.server and data.server.examples:
+        wanted = data.server.examples
+    if wanted > available:
+        raise InputError(f"data.server.examples is {wanted:,}, but the server has only {available:,} rows.")
+    order = stream(seed, "server rows").permutation(available)
+    return np.sort(order[: ceil_of(data.subset, wanted)])
 
 
 def from_another_source(dataset: Dataset, other: Dataset, is_labelled: bool) -> Dataset:

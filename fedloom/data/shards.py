@@ -81,6 +81,10 @@ class Split:
     def sizes(self) -> Array:
         return np.diff(self.offsets)
 
+    def pooled(self) -> Self:
+        """The same rows, with one client in place of all."""
+        return replace(self, offsets=self.offsets[[0, -1]])
+
 
 class Incomplete(NamedTuple):
     """A row that holds NaN or infinity."""
@@ -119,6 +123,8 @@ class Shards:
     """The server's own rows, which no client has."""
     server_is_labelled: bool = True
     """Whether the server's rows have labels. If not, their targets are the kind's `hidden_target`."""
+    server_has_users_rows: bool = False
+    """Whether the server's rows were drawn from clients that the source or the user named, and no partition made up."""
 
     @property
     def clients(self) -> int:
@@ -127,6 +133,15 @@ class Shards:
     @property
     def normalization(self) -> Normalization | None:
         return normalization_of(self.preprocessing)
+
+    def pooled(self) -> "Shards":
+        """The shards of one client that has all the clients' rows, and those of the server if they have labels."""
+        train = self.train
+        if self.server is not None and self.server_is_labelled:
+            x = np.concatenate([train.x, self.server.x])
+            y = np.concatenate([train.y, self.server.y])
+            train = Split(x, y, np.array([0, len(y)]))
+        return replace(self, train=train.pooled(), validation=self.validation.pooled(), test=self.test.pooled())
 
     def client_names(self) -> list[str]:
         """The source's name for each client, or else its number."""
@@ -177,7 +192,12 @@ def open_shards(url: str) -> Shards:
         return shards
     x = _read_rows(folder / f"{SERVER}_x.npy")
     y = _read_rows(folder / f"{SERVER}_y.npy")
-    return replace(shards, server=Split(x, y, np.array([0, len(y)])), server_is_labelled=manifest["server_is_labelled"])
+    return replace(
+        shards,
+        server=Split(x, y, np.array([0, len(y)])),
+        server_is_labelled=manifest["server_is_labelled"],
+        server_has_users_rows=manifest["server_has_users_rows"],
+    )
 
 
 def write_texts(path: Path, texts: Array) -> None:

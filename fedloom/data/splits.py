@@ -16,7 +16,6 @@ from fedloom.data.options import DataOptions
 from fedloom.data.partition_file import listed_partition
 from fedloom.data.partition_options import Iid, Listed, Natural, Partition
 from fedloom.data.partitions import BY_SIZE, partition, ranks
-from fedloom.data.server_rows import drawn_rows
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,12 @@ class ClientRows:
         kept = np.repeat([*clients, with_strays], [*self.sizes, len(self.rows) - self.sizes.sum()])
         return replace(self, rows=self.rows[kept], sizes=self.sizes[clients])
 
+    def without(self, rows: Array) -> Self:
+        """The same clients, less these rows of the source."""
+        kept = ~np.isin(self.rows, rows)
+        sizes = np.bincount(self.owners[kept[: self.sizes.sum()]], minlength=len(self.sizes))
+        return replace(self, rows=self.rows[kept], sizes=sizes)
+
     def sample(self, share: float, rng: np.random.Generator) -> Self:
         """A random share of each client's rows, and of those that have no client, rounded up."""
         sizes = np.append(self.sizes, len(self.rows) - self.sizes.sum())
@@ -62,8 +67,6 @@ class Splits:
     test: ClientRows
     names: Sequence[str]
     """The clients' names, if they have any."""
-    of_the_server: Array | None = None
-    """The training rows that the server has drawn. It is None in what `only` and `sample` return."""
 
     def __iter__(self) -> Iterator[ClientRows]:
         return iter((self.train, self.validation, self.test))
@@ -137,8 +140,6 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
         return ClientRows.of(source, rows, owners, owners.max() + 1)
 
     everything = np.arange(len(source)) if source.users is None else np.argsort(source.users, kind="stable")
-    of_the_server = drawn_rows(data.server, dataset, seed)
-    everything = everything[~np.isin(everything, of_the_server)]
     # Overlapping windows are held out by user before they are partitioned, or one client would train on
     # the text that another tests on.
     if source.users is not None and (natural or dataset.overlap):
@@ -162,7 +163,7 @@ def assign_rows(data: DataOptions, dataset: Dataset, seed: int) -> Splits:
         test = ClientRows.of(test.source, test.rows, None, len(train.sizes))
     if data.test_set == "matched" and not test.sizes.any():
         test = _matched(test, train, dataset.kind, stream(seed, "matched test set"))
-    return Splits(train, validation, test, names, of_the_server)
+    return Splits(train, validation, test, names)
 
 
 def draw_unseen(data: DataOptions, splits: Splits, seed: int) -> Array:

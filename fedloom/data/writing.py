@@ -16,7 +16,8 @@ from fedloom.data.normalization import fit_normalization
 from fedloom.data.options import DataOptions
 from fedloom.data.partition_options import Listed, Natural
 from fedloom.data.ragged import is_ragged
-from fedloom.data.server_rows import given_rows
+from fedloom.data.server_overlap import refuse_overlap
+from fedloom.data.server_rows import drawn_rows, given_rows
 from fedloom.data.shards import (
     CLIENT_NAMES,
     FORMAT,
@@ -43,14 +44,13 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
             "Remove it, or set data.test_set to resplit."
         )
     notes = list(_unlisted_notes(data, dataset, splits))
-    of_the_server = splits.of_the_server
     if data.subset < 1:
         splits = splits.sample(data.subset, stream(seed, "subset"))
     unseen = draw_unseen(data, splits, seed)
     seen = splits.only(~unseen, with_strays=True)
+    kept_out = splits.only(unseen, with_strays=False)
     train = seen.train
     encoding = dataset.encoding if isinstance(dataset.encoding, Encoding) else dataset.encoding(train.rows)
-    form = _target_form(data, dataset, train)
     target_dtype = dataset.kind.stored_dtype
     input_shape = encoding.apply(dataset.train.x[:1]).shape[1:]
     normalization = {}
@@ -60,14 +60,25 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
         blocks = partial(_blocks, train.source.x, np.sort(train.rows), encoding.apply, _BLOCK_BYTES // 8)
         normalization = fit_normalization(data.normalize, input_shape, dataset.divisor, blocks)
 
+    # The server's rows come last, so that the held-out rows and their encoding are the same without them.
+    split_notes = list(_split_notes(data, dataset, *seen))
+    if dataset.server:
+        servers_source = dataset.server.rows
+        servers_rows = given_rows(data, dataset.server, seed)
+        refuse_overlap(servers_source, servers_rows, seen, kept_out)
+    else:
+        servers_source = train.source
+        servers_rows = drawn_rows(data, dataset, train, seed)
+        seen = replace(seen, train=train.without(servers_rows))
+    form = _target_form(data, dataset, seen.train)
+
     _write_splits(folder, "", seen, encoding, target_dtype)
     incomplete = {"incomplete": list(_incomplete(dataset, seen))}
     if unseen.any():
-        kept_out = splits.only(unseen, with_strays=False)
         _write_splits(folder, UNSEEN_PREFIX, kept_out, encoding, target_dtype)
         incomplete[f"{UNSEEN_PREFIX}incomplete"] = list(_incomplete(dataset, kept_out))
 
-    server = _write_server_rows(folder, data, dataset, train.source, of_the_server, encoding, seed)
+    server = _write_server_rows(folder, data, dataset, servers_source, servers_rows, encoding)
 
     outputs = dataset.kind.count_outputs(dataset.train.y, len(dataset.labels), dataset.vocabulary)
     notes += [*dataset.notes, *lookalike_notes(dataset.user_names, "clients"), *encoding.notes]
@@ -79,7 +90,7 @@ def write_shards(data: DataOptions, dataset: Dataset, seed: int, folder: Path) -
         "divisor": dataset.divisor,
         "labels": list(dataset.labels),
         "preprocessing": encoding.preprocessing | normalization,
-        "notes": [*notes, *_split_notes(data, dataset, *seen)],
+        "notes": [*notes, *split_notes],
         **incomplete,
         **server,
         "sizes": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
@@ -130,18 +141,14 @@ def _write_splits(folder: Path, prefix: str, splits: Splits, inputs: Encoding, t
 
 
 def _write_server_rows(
-    folder: Path, data: DataOptions, dataset: Dataset, source: Rows, drawn: Array | None, inputs: Encoding, seed: int
+    folder: Path, data: DataOptions, dataset: Dataset, source: Rows, rows: Array, inputs: Encoding
 ) -> dict[str, bool]:
     """Write the server's rows, if it has any, and return what the manifest says of them."""
+    if not len(rows):
+        return {}
     is_labelled = data.server is None or data.server.labelled
     if dataset.server:
-        source = dataset.server.rows
-        rows = given_rows(data.server, dataset.server, seed)
         is_labelled &= dataset.server.is_labelled
-    elif drawn is not None and len(drawn):
-        rows = drawn
-    else:
-        return {}
     _write_rows(folder / f"{SERVER}_x.npy", source.x, rows, inputs.apply)
     if is_labelled:
         _write_rows(folder / f"{SERVER}_y.npy", source.y, rows, lambda y: y.astype(dataset.kind.stored_dtype))
@@ -150,7 +157,8 @@ def _write_server_rows(
     else:
         hidden = np.full((len(rows), *source.y.shape[1:]), dataset.kind.hidden_target)
         np.save(folder / f"{SERVER}_y.npy", hidden)
-    return {"server_is_labelled": is_labelled}
+    has_real_clients = isinstance(partition_of(data, dataset), Natural | Listed)
+    return {"server_is_labelled": is_labelled, "server_has_users_rows": has_real_clients and not dataset.server}
 
 
 def _write_rows(path: Path, array: Array, rows: Array, encode: Callable[[Array], Array]) -> None:

@@ -8,7 +8,7 @@ from fedloom.aggregation.pipeline import StageOptions
 from fedloom.aggregation.server_step import ServerOptions
 from fedloom.aggregation.stage import RunPlan
 from fedloom.data.options import DataOptions
-from fedloom.data.shards import SPLITS, Shards, open_shards
+from fedloom.data.shards import Shards, open_shards
 from fedloom.storage.store import Store
 from fedloom.training.model_options import Model
 from fedloom.training.options import TrainOptions
@@ -57,10 +57,4 @@ class RunSettings:
         encoder = encoder_for(self.options.data.source, self.options.model)
         shards = open_encoded(self.shards_url, encoder) if encoder else open_shards(self.shards_url)
         shards = dataclasses.replace(shards, spec=as_trained(shards.spec, self.options.model, self.shows_targets))
-        return _pooled(shards) if self.pools_clients else shards
-
-
-def _pooled(shards: Shards) -> Shards:
-    splits = {name: getattr(shards, name) for name in SPLITS}
-    pooled = {name: dataclasses.replace(each, offsets=each.offsets[[0, -1]]) for name, each in splits.items()}
-    return dataclasses.replace(shards, **pooled)
+        return shards.pooled() if self.pools_clients else shards

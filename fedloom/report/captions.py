@@ -71,6 +71,8 @@ def setting_notes(report: Report, metrics: list[str]) -> Iterator[str]:
         yield "All seeds share the split of the data that the tuning ran on."
     if "epsilon" in metrics and any(setting.search for setting in report.settings):
         yield "ε is that of one run, and does not count the trials of the tuning."
+    if any(setting.has_server_rows and setting.has("epsilon") for setting in report.settings):
+        yield "ε does not cover the server's rows, which are taken as a public set that no client holds."
     for option in dict.fromkeys(option for setting in report.settings for option in setting.unused):
         unaffected = [setting for setting in report.settings if option in setting.unused]
         yield f"{option} does not apply to {_named(report, unaffected)}."

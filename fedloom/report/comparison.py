@@ -141,6 +141,11 @@ class SettingResult:
         return "personal" if has_personal_models(self.logged) else "global"
 
     @property
+    def has_server_rows(self) -> bool:
+        """Whether the setting's options give the server rows of its own."""
+        return any(option.startswith("data.server.") for run in self.runs for option in run.options)
+
+    @property
     def statuses(self) -> Counter[str]:
         return Counter(run.status for run in self.runs)
 

@@ -157,7 +157,12 @@ class TrainingSetup:
     def targets(self, y: Array, in_own_units: bool = False) -> Tensor:
         """Stored targets in the form in which the user gave them, and by default in the units of training."""
         plain = self.plain_targets(y)
-        return self.target_view.given(plain if in_own_units else self.target_view.standardized(plain))
+        given = self.target_view.given(plain if in_own_units else self.target_view.standardized(plain))
+        form = self.spec.target_form
+        if (form.floats or form.coding) and (y == self.spec.kind.hidden_target).any():
+            # As a float, a sign or a one-hot row, a hidden class would pass for a label.
+            return torch.full_like(given, torch.nan, dtype=torch.float32)
+        return given
 
     def plain_targets(self, y: Array) -> Tensor:
         """Stored targets as the objective takes them, on the device."""

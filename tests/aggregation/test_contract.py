@@ -11,9 +11,10 @@ BUFFERED = {"strategy": {"type": "FedBuff", "concurrency": 5, "buffer_size": 3}}
 SAMPLED = {"strategy.fraction_of_clients_per_round": 0.7}
 LOCAL, ADAPTIVE = composition.STAGES["local"], composition.STAGES["adaptive"]
 TOP_K = {"update.compression": {"type": "top_k", "fraction": 0.3}}
+PUBLIC_ROWS = {"data.server.source": {"type": "python", "factory": "tests.tiny:public_rows", "args": {"count": 12}}}
 BESIDE = {
-    "FedDF": {"data.server.examples": 12, "strategy.train.steps": 2},
-    "FLTrust": {"data.server.examples": 12},
+    "FedDF": PUBLIC_ROWS | {"strategy.train.steps": 2},
+    "FLTrust": PUBLIC_ROWS,
     "FedGen": {"strategy.generator_steps": 2},
 }
 

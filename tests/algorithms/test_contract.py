@@ -50,7 +50,7 @@ STRATEGIES = {
     "Centralized": {"type": "Centralized"},
     "python": {"type": "python", "factory": OWN, "args": {"concurrency": 5, "buffer_size": 2}},
 }
-SERVERS_ROWS = {"type": "python", "factory": "tests.tiny:blobs", "args": {"sizes": [24]}}
+SERVERS_ROWS = {"type": "python", "factory": "tests.tiny:public_rows", "args": {"count": 24}}
 SERVERLESS = ("Decentralized", "Local")
 NEVER_LEAVE_A_TASK_IN_FLIGHT = ("LiFedAvg", "Centralized", *SERVERLESS)
 ROUNDS, CHECKPOINT = 6, 3
@@ -108,6 +108,8 @@ def stateful(name):
         "devices.dropout_rate": 0 if name == "Centralized" else 0.1,
         "evaluation.every": CHECKPOINT,
     }
+    if name == "FedGen":
+        overrides["strategy.over_selection"] = 2  # So that a task with a generator is in flight at the checkpoint.
     if name != "SCAFFOLD":
         overrides["train"] |= {"optimizer": {"momentum": 0.5}, "keep_state": name != "FedNova"}
     if not name.startswith((*SERVERLESS, "FedProto", "IFCA")):
@@ -177,7 +179,9 @@ def test_it_outlasts_a_thousand_uploads_of_which_a_third_fail(name):
     assert result.status == "finished"
     assert np.isfinite(tiny.flat(result.weights)).all()
     assert accuracy(learnt(name, result)) > good_enough()
-    assert max(kept) <= 10 * len(tiny.SIZES)
+    # FedGen's generator and its optimizer are this many arrays, however many clients there are.
+    fixed = 31 if name == "FedGen" else 0
+    assert max(kept) - fixed <= 10 * len(tiny.SIZES)
 
 
 @pytest.mark.parametrize("name", ["FedAsync", "FedCRDT", "FedBuff"])

@@ -111,7 +111,7 @@ BASE = {
     "data": {
         "source": {"type": "python", "factory": "tests.tiny:blobs", "args": {"sizes": [4, 9, 5, 8, 6, 7]}},
         "test_set": "matched",
-        "server": {"source": {"type": "python", "factory": "tests.tiny:blobs", "args": {"sizes": [12]}}},
+        "server": {"source": {"type": "python", "factory": "tests.tiny:public_rows", "args": {"count": 12}}},
     },
     "model": {"type": "mlp", "hidden": [4]},
     "train": {"steps": 2, "batch_size": 3},

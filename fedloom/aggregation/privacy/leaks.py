@@ -1,5 +1,6 @@
-"""Refusing models through which data would reach the server without passing the noise or the masks."""
+"""Refusing runs in which data would reach the server without passing the noise or the masks."""
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,9 +12,12 @@ from fedloom.aggregation.stage import RunPlan, Stage, State
 from fedloom.core.errors import InputError
 from fedloom.core.messages import ClientResult, ClientTask
 from fedloom.data.ragged import ragged
+from fedloom.data.shards import Shards
 from fedloom.training.checks import changes_in_training
 from fedloom.training.private import changed_without_noise
 from fedloom.training.setup import TrainingSetup
+
+log = logging.getLogger(__name__)
 
 _FOR_NORMS = "Use GroupNorm or LayerNorm, which keep no statistics, or name the layer in model.frozen."
 _FIXED = "fixed_buffers"
@@ -43,6 +47,19 @@ class FixedBuffers(Stage):
         for slot in self.setup.layout.shared.buffers:
             if not np.array_equal(result.buffers[slot.span], task.buffers[slot.span], equal_nan=True):
                 raise InputError(_leaks(self.setup, slot.name, self.cover))
+
+
+def check_server_rows(shards: Shards, privacy: AnyPrivacy) -> None:
+    """Raise InputError if the server has rows of those whom the run's ε is to protect. Any others count as public."""
+    if shards.server is None or not privacy.has_epsilon:
+        return
+    if shards.server_has_users_rows:
+        raise InputError(
+            f"`privacy: {privacy.type}` does not go with data.server.examples here: the server would hold the users' "
+            "own rows without noise, and ε would not cover them. Give it public rows, by data.server.source or "
+            "Data(server=…)."
+        )
+    log.warning("ε does not cover the server's rows. They are taken as a public set that no client holds.")
 
 
 def refuse_leaks(setup: TrainingSetup, privacy: AnyPrivacy) -> None:
