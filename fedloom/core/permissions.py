@@ -24,7 +24,7 @@ def make_private(home: Path, contents: Iterable[str]) -> None:
     if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
         raise InputError(
             f"The home {home} is shared with other accounts, who could read your runs and use your servers. "
-            f"Set FEDLOOM_HOME to a folder of your own, such as {home / 'mine'}. To share runs, use --store."
+            f"Set FEDLOOM_HOME to a folder of your own, such as {home / 'mine'}."
         )
     for pattern in contents:
         for path in home.glob(pattern):

@@ -20,6 +20,7 @@ from fedloom.options.experiment import Experiment
 from fedloom.options.loading import load_stored
 from fedloom.runtime import run_code
 from fedloom.runtime.dask.client import require_workers_see_store
+from fedloom.runtime.mlflow.client import find_run
 from fedloom.runtime.mlflow.tracker import Tracker
 from fedloom.runtime.provenance import ARITHMETIC_TAG, READS_TAG, provenance
 from fedloom.runtime.run_code import RunCode, training_references
@@ -98,6 +99,7 @@ def resume_run(
         run = restore(options, shards, runtime, checkpoints)
         if options.stop != before.stop:
             _check_new_limits(record, run, before)
+        _keep_logged_rounds(record, run, before, is_edited, runtime.tracking_uri)
         code = kept.with_reads(options) if kept and not is_edited else RunCode.of(options)
         _warn_of_other_platform(record, runtime)
 
@@ -183,6 +185,31 @@ def _check_new_limits(record: RunRecord, run: Run, before: Experiment) -> None:
             f"Run {record.run_id} keeps the noise that was chosen for its first stop.rounds, so more rounds would "
             f"spend more than privacy.target_epsilon, {privacy.target_epsilon:g}. "
             "Give stop.epsilon too, as the most that it may spend in all, or start a new run."
+        )
+
+
+def _keep_logged_rounds(record: RunRecord, run: Run, before: Experiment, is_edited: bool, tracking_uri: str) -> None:
+    """Refuse a resume that would not come to the rounds that MLflow has, whose scores would then be another model's."""
+    stop = run.options.stop
+    if stop == before.stop and not is_edited:
+        return
+    logged = find_run(tracking_uri, record.run_id)
+    last = logged.data.metrics if logged else {}
+    if last.get("round", 0) <= run.state.round:
+        return
+    limits = [
+        (stop.round_limit, before.stop.round_limit, last["round"]),
+        (stop.sim_time_s, before.stop.sim_time_s, last.get("sim_time_s", 0)),
+        (stop.client_epochs, before.stop.client_epochs, last.get("client_epochs", 0)),
+        (stop.epsilon, before.stop.epsilon, last.get("epsilon", 0)),
+    ]
+    ends_sooner = any(limit and limit != old and limit < reached for limit, old, reached in limits)
+    has_new_target = stop.target is not None and stop.target != before.stop.target
+    if ends_sooner or has_new_target or (is_edited and not run.state.round):
+        change = "the new limit" if ends_sooner or has_new_target else "the edited code"
+        raise InputError(
+            f"Run {record.run_id} has results up to round {last['round']:g}, but can only go on from round "
+            f"{run.state.round}, and {change} might not lead to them again. Start a new run."
         )
 
 

@@ -135,6 +135,11 @@ def test_a_run_with_objects_is_stopped_resumed_loaded_and_cleaned(servers, mlflo
     assert_same(loaded.state_dict(), expected.personal_weights(4))
     assert_same(fedloom.load_result(run_id).personal_weights(4), expected.personal_weights(4))
 
+    for stop in {"rounds": 2}, {"rounds": 3, "target": {"metric": "test_accuracy", "value": 0.01}}:
+        with pytest.raises(fedloom.InputError, match="has results up to round 3, but can only go on from round 0"):
+            fedloom.run(options_from(script) | {"stop": stop}, resume=run_id)
+    assert fedloom.load_result(run_id).weights_sha256 == expected.weights_sha256
+
 
 def test_only_an_edited_class_is_a_new_cell(servers, tmp_path, capsys):
     def sweep(text):

@@ -8,9 +8,10 @@ from subprocess import PIPE
 
 import pytest
 
-from fedloom.core.errors import InputError
+from fedloom.core.errors import InputError, RunError
 from fedloom.runtime import addresses, keys
 from fedloom.runtime.addresses import MLFLOW
+from fedloom.runtime.mlflow.client import call_mlflow, open_tracking
 from fedloom.runtime.up_file import listing, up_file
 
 
@@ -75,6 +76,17 @@ def test_a_password_that_fedloom_up_was_given_serves_the_owners_commands_and_is_
     with listed_by_another_process({}, MLFLOW_TRACKING_URI=given):
         assert addresses.address(MLFLOW) == given
         assert "hunter2" not in up_file().read_text()
+
+
+def test_nothing_is_sent_to_the_port_of_a_fedloom_up_that_has_stopped(listener, served):
+    with listing({MLFLOW: keyed(served)}):
+        open_tracking(served)
+    with pytest.raises(RunError, match="`fedloom up` has stopped"):
+        call_mlflow(served, lambda client: client.search_experiments())
+    open_tracking.cache_clear()
+    listener.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        listener.accept()
 
 
 def test_a_key_goes_only_to_its_own_server(served):

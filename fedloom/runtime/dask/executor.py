@@ -156,7 +156,9 @@ class DaskExecutor:
         """The workers' addresses. If there is none, this waits for one."""
         workers = self.client.nthreads()
         if not workers:
-            log.warning("Dask has no worker. Waiting for one.")
+            log.warning(
+                "Dask has no worker. Waiting for one. If batch jobs bring them, see the queue and the jobs' output."
+            )
         while not workers:
             # An adaptive cluster starts workers only for tasks.
             self.client.submit(int, pure=False).result()
