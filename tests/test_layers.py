@@ -16,6 +16,7 @@ SERVERS = {"prefect", "mlflow", "dask", "distributed"}
         ("import fedloom; fedloom.simulate({'stop': {'rounds': 1}})", SERVERS | {"matplotlib", "networkx"}),
     ],
 )
+@pytest.mark.system
 def test_what_is_not_imported(code, unwanted):
     script = f"{code}\nimport sys; print(*sys.modules)"
     imported = subprocess.run(

@@ -66,9 +66,10 @@ class Courier:
         `merge(*parts, in_place=False)` leaves its parts as they are, so that a worker can do it again.
         """
         if not self._is_large_and_local:
-            started = self.start(function, calls, weights)
-            top = reduce_in_tree(started, lambda parts: self._executor.submit(merge, *parts))
-            return merge(*(handle.result() for handle in top))
+            level = self.start(function, calls, weights)
+            # Under the same name, so that each part is freed once it has been merged.
+            level = reduce_in_tree(level, lambda parts: self._executor.submit(merge, *parts))
+            return merge(*(handle.result() for handle in level))
 
         # Leaf by leaf on the driver, so that only two sums are in memory at a time.
         results = self._in_turn(function, calls)

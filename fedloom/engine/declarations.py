@@ -66,12 +66,14 @@ def server_train(options: Experiment, strategy: Strategy) -> TrainOptions | None
 
 def check_same_schedule(options: Experiment, strategy: Strategy, checked: Schedule) -> None:
     """Refuse a new schedule where an option counts on the one that was checked."""
-    if strategy.schedule is checked:
+    schedule = strategy.schedule
+    if schedule is checked:
         return
+    is_weaker = schedule.is_synchronous != checked.is_synchronous or schedule.fewest_uploads < checked.fewest_uploads
     counting_on_it = {
         "privacy: central": options.privacy.type == "central",
-        "aggregation: secure": options.aggregation.type == "secure",
-        "server.shards": options.server.shards is not None,
+        "aggregation: secure": options.aggregation.type == "secure" and is_weaker,
+        "server.shards": options.server.shards is not None and is_weaker,
     }
     for option, is_set in counting_on_it.items():
         if is_set:

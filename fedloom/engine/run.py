@@ -107,6 +107,7 @@ class Run:
         self.clock = Clock(self.state, fleet, self.shards.train.sizes, options.seed)
         self.new_rows = NewRows()
         self._round_is_open = False
+        self._steps_before_uploads = 0
         self._evaluation_is_due = False
 
         attack = self.pipeline.attack
@@ -189,6 +190,7 @@ class Run:
         self._round_is_open = True
         self._hooks.on_round_start()
         check_same_schedule(self.options, self.strategy, self._checked_schedule)
+        self._steps_before_uploads = self.state.current_round.server_steps
         self._exchange.run_round()
 
     @np.errstate(all="ignore")
@@ -203,7 +205,7 @@ class Run:
             state.totals.rounds_skipped += 1
             level = logging.WARNING if state.totals.rounds_skipped <= _SKIPS_TO_WARN_OF else logging.INFO
             log.log(level, "Round %d is skipped: %s.", round.number, reason)
-        if reason is None:
+        if reason is None or round.server_steps > self._steps_before_uploads:
             check_round(self.options, round, round_sum)
         self._exchange.close_round(is_skipped)
         self.pipeline.close_round(state.pipeline, round.number, round_sum.aggregate)

@@ -66,6 +66,7 @@ def test_error_feedback_reaches_a_clients_next_task():
 
 
 @pytest.mark.parametrize("strategy", sorted(composition.STRATEGIES.keys() - {"python"}))
+@pytest.mark.system
 def test_whatever_the_table_allows_runs_and_takes_effect(strategy):
     rounds = 12 if strategy == "FedAsync" else 2
     options = composition.STRATEGIES[strategy] | {"stop.rounds": rounds, "evaluation.every": 99}

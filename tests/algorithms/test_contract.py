@@ -136,6 +136,7 @@ def test_same_bits_on_one_worker_and_on_two(name, one_worker, two_workers):
 
 
 @every_strategy
+@pytest.mark.system
 def test_it_resumes_to_the_same_bits(name, tmp_path):
     whole = unbroken(name)
     assert_continues(tiny.resumed(stateful(name), CHECKPOINT, tmp_path), whole, CHECKPOINT)
@@ -155,6 +156,7 @@ def arrays_held(run):
 
 
 @every_strategy
+@pytest.mark.system
 def test_it_outlasts_a_thousand_uploads_of_which_a_third_fail(name):
     """And what it keeps does not grow with them."""
     one_client = name == "Centralized"

@@ -186,6 +186,7 @@ def peak_of_the_second_round(strategy, clients):
     ],
     ids=lambda strategy: strategy.get("type", "FedAvg"),
 )
+@pytest.mark.system
 def test_a_round_allocates_nothing_of_the_populations_size(strategy, alone):
     clients = 200_000
     assert alone(peak_of_the_second_round, strategy, clients) < clients

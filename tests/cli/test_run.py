@@ -131,6 +131,7 @@ def test_the_summary_and_the_two_logs(cli, file, tmp_path):
         (["resume", "--set", "seed=1"], "only stop"),
     ],
 )
+@pytest.mark.system
 def test_bad_input_is_exit_2_with_one_message_before_any_server_starts(arguments, message, tmp_path):
     done = Cli({"FEDLOOM_HOME": str(tmp_path / "home")})(*arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
@@ -148,6 +149,7 @@ def test_data_that_does_not_fit_is_exit_2_with_one_message(cli, file):
 @pytest.mark.parametrize(
     "arguments", [["run", EXAMPLES / "synthetic.yaml"], ["up", "--prefect-port=0", "--mlflow-port=0", "--dask-port=0"]]
 )
+@pytest.mark.system
 def test_a_read_only_home_is_exit_2_with_one_message(arguments, tmp_path):
     (home := tmp_path / "home").mkdir(mode=0o555)
     # Root may write anywhere, unless it gives that up.

@@ -131,6 +131,7 @@ def test_any_edit_gives_another_reference(old, new):
     assert live.with_references(notebook()["Net"]) != live.with_references(notebook(CELL.replace(old, new))["Net"])
 
 
+@pytest.mark.system
 def test_the_same_code_has_the_same_reference_after_use_and_in_another_process():
     net = notebook()["Net"]
     torch.manual_seed(0)

@@ -11,6 +11,8 @@ from fedloom.data.preparation import prepare
 from fedloom.storage.store import Store
 from tests.data.helpers import write
 
+pytestmark = pytest.mark.system
+
 # By its path, since a dependency installs a package named benchmarks.
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/data_sources.py"))
 baseline, example = BENCHMARK["baseline"], BENCHMARK["example"]

@@ -83,6 +83,7 @@ def test_what_on_start_remembers_does_not_replace_what_was_saved(folder):
     assert_ends_as_if_unbroken(options, folder)
 
 
+@pytest.mark.system
 def test_a_failure_at_any_write_leaves_a_good_checkpoint_and_no_litter(options, tmp_path, monkeypatch):
     def fail_at(doomed, steps):
         def watched(operation):
@@ -124,6 +125,7 @@ def test_a_failure_at_any_write_leaves_a_good_checkpoint_and_no_litter(options, 
     ids=["lost", "torn"],
 )
 @pytest.mark.parametrize("name", ["manifest.json", "state.json", "state.safetensors", "tables/uploads", "clients"])
+@pytest.mark.system
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(options, folder, name, damage):
     play(options, folder, until=2)
     before = folder.sizes()

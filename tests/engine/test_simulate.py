@@ -244,6 +244,7 @@ def test_the_hash_covers_names_types_shapes_and_bytes_in_any_order():
     assert weights_sha256({"b": b, "a": a}) == weights_sha256(variants[0])
 
 
+@pytest.mark.system
 def test_the_2nn_reaches_97_percent_within_mcmahans_87_rounds(real_data):
     options = load_experiment(EXAMPLES / "mnist.yaml", {"data.source.path": real_data / "mnist", "evaluation.every": 3})
     last = fedloom.simulate(options).history.iloc[-1]

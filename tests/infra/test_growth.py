@@ -10,6 +10,8 @@ from fedloom.storage.store import Store
 from tests import tiny
 from tests.running import wait_for
 
+pytestmark = pytest.mark.system
+
 MEGABYTE_MODEL = {"model": {"type": "mlp", "hidden": [500, 500]}, "stop.rounds": 50}
 TEN_A_ROUND = {
     "FedAvg": {"type": "FedAvg", "fraction_of_clients_per_round": 0.01},

@@ -81,6 +81,7 @@ def test_so_do_those_to_workers_on_other_machines(case, two_workers, monkeypatch
 
 
 @pytest.mark.parametrize(("case", "most_copies"), [("plain", 5), ("FedBuff", 5), ("SCAFFOLD", 7)])
+@pytest.mark.system
 def test_numpy_holds_few_copies_of_the_weights_through_rounds_and_a_checkpoint(
     case, most_copies, monkeypatch, tmp_path
 ):

@@ -48,6 +48,7 @@ def test_shards_equal_the_dense_run_within_rounding(name):
 
 
 @pytest.mark.parametrize("overrides", [GROUPS, TOWERS | {"server.optimizer": "adam"}], ids=["groups", "towers"])
+@pytest.mark.system
 def test_any_number_of_shards_gives_the_same_bits(overrides):
     first, *others = (simulate(overrides, shards) for shards in (1, 2, 5, VOCABULARY + 1))
     for other in others:

@@ -24,6 +24,8 @@ from fedloom.options.overrides import override
 from fedloom.options.schema import choice_of, members
 from fedloom.storage.store import Store
 
+pytestmark = pytest.mark.system
+
 # The options that are not held to it, each with the reason.
 CANNOT = {
     "name": "it only names the run",

@@ -29,6 +29,8 @@ from tests.ports import free_port
 from tests.pretrained import tiny_models
 from tests.pretrained.tiny_models import WORDS
 
+pytestmark = pytest.mark.system
+
 SGD = {"train.optimizer": {"type": "sgd", "learning_rate": 0.1}}
 
 

@@ -53,6 +53,7 @@ def rendered(report):
     return files.render(report)
 
 
+@pytest.mark.system
 def test_the_page_is_self_contained_and_names_stay_text(report, rendered):
     page = Page(rendered["report.html"].decode())
     assert {*NAMES, report.name, "diverged"} <= set(page.texts)

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 COLLECTING_AT_THE_EXIT = """
 import gc, threading, torch
 import fedloom.runtime.runtime
@@ -17,6 +19,7 @@ has_begun.wait()
 """
 
 
+@pytest.mark.system
 def test_a_thread_that_collects_a_runs_tensors_at_the_exit_does_not_abort_the_process():
     done = subprocess.run([sys.executable, "-c", COLLECTING_AT_THE_EXIT], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")

@@ -22,6 +22,8 @@ from fedloom.runtime.mlflow.bulk_metrics import log_metrics
 from fedloom.runtime.mlflow.client import call_mlflow, experiment_id
 from fedloom.runtime.mlflow.tracker import Tracker
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture
 def uri(mlflow):

@@ -6,6 +6,8 @@ import fedloom
 from fedloom.sweeps.options import load_sweep
 from fedloom.sweeps.plan import plan_of
 
+pytestmark = pytest.mark.system
+
 SWEEPS = Path(__file__).parents[2] / "examples/sweeps"
 
 

@@ -150,7 +150,10 @@ def prices():
 def test_rivals_train_on_targets_in_the_same_units():
     def check(**data):
         variants = {"built-in loss": {}, "own loss": {"train.loss": "torch.nn.functional:l1_loss"}}
-        sweep = {"base": {"data": {"source": source(prices), **data}}, "variants": variants}
+        sweep = {
+            "base": {"data": {"source": {"type": "python", "factory": f"{__name__}:prices"}, **data}},
+            "variants": variants,
+        }
         refuse_unlike_scaling(plan_of(validate(Sweep, sweep)), shards_of)
 
     check(standardize_targets=True)
