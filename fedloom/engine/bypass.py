@@ -44,13 +44,14 @@ class BypassCheck:
 
     def __init__(self, options: Experiment, poisons_rows: bool, is_needed: bool) -> None:
         self._needs = _needs(options, poisons_rows) if is_needed else {}
+        self._last_round = options.stop.round_limit or _LATE_ROUND
 
     def try_client(self, context: WorkerContext, hooks: Hooks) -> None:
         """Have some clients train on a few of their rows, until one has used each option. Nothing of that is kept."""
         if not self._needs:
             return
         all_used = None
-        for used in _trials(context, hooks):
+        for used in _trials(context, hooks, self._last_round):
             all_used = used | (all_used or Used.NOTHING)
             if all(need in all_used for need in self._needs.values()):
                 break
@@ -74,21 +75,22 @@ class BypassCheck:
         raise InputError(message) if of_the_world else Bypassed(message, named)
 
 
-def _trials(context: WorkerContext, hooks: Hooks) -> Iterator[Used]:
+def _trials(context: WorkerContext, hooks: Hooks, last_round: int) -> Iterator[Used]:
     """What the client uses in each trial in which it trains.
 
     A method may treat clients differently, warm up, or train otherwise once it has a state.
     """
     sizes = context.shards.train.sizes
     spread = np.linspace(0, len(sizes) - 1, _TRIAL_CLIENTS).astype(int).tolist()
-    last_round = max(context.options.stop.round_limit or _LATE_ROUND, 2)
+    # A tuning trial or a first run may be shorter than the run that it leads to.
+    rounds = sorted({1, 2, (last_round + 1) // 2, last_round, _LATE_ROUND})
     rows = _TRIAL_BATCHES * context.options.train.batch(_MOST_TRIAL_ROWS // _TRIAL_BATCHES)
     for client in dict.fromkeys([int(sizes.argmax()), int(sizes.argmin()), *spread]):
         state: Mapping[str, Array] = {}
         # An error is left to the training itself, which has all the rows.
         with contextlib.suppress(Exception):
             model, arrays = hooks.without_effects().assign(client)
-            for round in dict.fromkeys([1, 2, (last_round + 1) // 2, last_round]):
+            for round in rounds:
                 task = context.loaded(ClientTask(client, *model, state=state, sent_round=round, arrays=arrays))
                 task = replace(task, x=task.x[:rows], y=task.y[:rows])
                 with context.training([task]):
