@@ -22,6 +22,15 @@ def test_feddf_keeps_the_statistics_that_its_student_learnt():
     torch.testing.assert_close(weights["1.running_mean"], hidden.mean(0), atol=1e-4, rtol=0)
 
 
+def test_feddf_starts_its_student_from_the_uploads_statistics():
+    train = {"steps": 1, "batch_size": "full", "optimizer": {"learning_rate": 1e-9}}
+    experiment = options(MODEL | {"stop.rounds": 1, "strategy": {"type": "FedDF", "train": train}})
+    averaged = simulate(MODEL | {"stop.rounds": 1}).weights
+    hidden = torch.tensor(tiny.start(experiment).shards.server.x) @ averaged["0.weight"].T + averaged["0.bias"]
+    expected = 0.9 * averaged["1.running_mean"] + 0.1 * hidden.mean(0)
+    torch.testing.assert_close(fedloom.simulate(experiment).weights["1.running_mean"], expected)
+
+
 REPLACEMENTS = {
     "flat": lambda server: server.weights + server.aggregate(),
     "sum": lambda server: server.named(server.sums["upload"]) * 0 + server.named(server.weights + server.aggregate()),

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from fedloom.aggregation.aggregators import BufferMean
 from fedloom.algorithms.server.base import SERVER_ROWS, Strategy
 from fedloom.algorithms.server.options import READS_EACH_MODEL, AveragingOptions, BuiltInStrategy
 from fedloom.core.errors import InputError
@@ -74,7 +75,8 @@ class FedDF(BuiltInStrategy):
     def on_round_end(self, server: Server) -> None:
         import torch
 
-        teachers = [server.model(upload).eval() for upload in server.sums["teachers"]]
+        uploads = server.sums["teachers"]
+        teachers = [server.model(upload).eval() for upload in uploads]
         temperature = self.options.temperature
 
         def log_probabilities(models: list[nn.Module], inputs: Any) -> Tensor:
@@ -88,5 +90,9 @@ class FedDF(BuiltInStrategy):
                 wanted = log_probabilities(teachers, inputs)
             return (wanted.exp() * (wanted - log_probabilities([model], inputs))).sum(-1).mean()
 
-        student = server.fit(server.weights + server.aggregate(), loss=loss)
+        buffers = BufferMean(server.is_counter)
+        for upload in uploads:
+            buffers.add(upload.buffers, upload.weight)
+        mean = server.named(server.weights).with_vectors(server.weights + server.aggregate(), buffers.result())
+        student = server.fit(mean, loss=loss)
         server.step(student - server.named(server.weights), buffers=student)
