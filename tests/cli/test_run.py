@@ -166,10 +166,11 @@ def test_a_read_only_home_is_exit_2_with_one_message(arguments, tmp_path):
 
 def test_an_error_in_the_users_model_is_exit_1_with_their_own_lines(cli, file, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import torch\n"
+        "import torch; from multiprocessing import parent_process as on_worker\n"
         "class Net(torch.nn.Linear):\n"
         "    def __init__(self, spec): super().__init__(spec.input_shape[0], spec.outputs)\n"
-        "    def forward(self, x): return super().forward(x) * (1 / (not self.training))\n"
+        # On the driver, the checks before the run would meet the error first.
+        "    def forward(self, x): return super().forward(x) * (1 / (not self.training) if on_worker() else 1)\n"
     )
     done = cli("run", file, "--set", f"model={{type: python, factory: '{tmp_path}/mine.py:Net'}}")
     assert done.returncode == 1
