@@ -20,10 +20,11 @@ demo-newest: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not system"
 
+# Three at a time, since these often wait for a server.
 # Needs chromium, minio, docker-compose, openssl and PostgreSQL; a test whose program is missing is skipped.
 test-system: install
 	$(INSTALL) --no-deps dask-kubernetes==2026.3.0  # only for the schema of its DaskCluster
-	$(BIN)/pytest -q -n 2 --dist loadfile -m system
+	$(BIN)/pytest -q -n 3 --dist loadfile -m system
 
 lint: install
 	$(BIN)/ruff check .

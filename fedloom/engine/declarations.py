@@ -92,8 +92,8 @@ def check_round(options: Experiment, round: Round, round_sum: RoundSum) -> None:
             f"aggregation is {rule}, but the strategy {'stepped' if round.server_steps else 'ended a round'} without "
             "it. Have it call server.add and server.aggregate, or remove aggregation."
         )
-    has_optimizer = options.server.optimizer != type(options.server)().optimizer
-    if has_optimizer and round.server_steps and not round.optimizer_steps:
+    has_only_replaced = round.server_steps > 0 and not round.optimizer_steps
+    if has_only_replaced and options.server.optimizer != type(options.server)().optimizer:
         raise InputError(
             "server.optimizer is set, but the strategy replaced the model without it. "
             "Have it call server.step, or remove server.optimizer."

@@ -1,5 +1,6 @@
 """Making the tasks that the server sends, each with the simulated time at which its upload is due."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,6 +23,7 @@ class Dispatcher:
         self._client_states = client_states
         self._pipeline = model_store.context.pipeline
         self._train = model_store.context.options.train
+        self._count_rows = functools.cache(self._train.count_rows)
 
     def send(self, drawn: list[int]) -> list[ClientTask]:
         """Send each of these clients a task, timed by the options. One that is drawn twice counts twice."""
@@ -49,7 +51,7 @@ class Dispatcher:
         return self.planned_work(task.client, task.steps) if task.work is None else task.work
 
     def planned_work(self, client: int, steps: int | None = None) -> int:
-        return self._train.count_rows(int(self._clock.examples[client]), steps)
+        return self._count_rows(int(self._clock.examples[client]), steps)
 
     def duration_us(self, client: int, share_of_work: float = 1) -> int:
         """The simulated time of a task of this client, with that share of the work that `train` gives."""

@@ -52,6 +52,8 @@ class Hooks:
 
     def assign(self, client: int) -> tuple[FlatModel, dict[str, Array]]:
         """The model and the arrays that the strategy sends a client now, as read-only copies."""
+        if "assign" not in self._overridden:
+            return FlatModel(self.server.weights, self.server.buffers), {}
         with self._calling("assign", client, self._state.current_round.sent[client]):
             weights, buffers, correction = self.server._flat(self.strategy.assign(self.server, client))
         model = FlatModel(snapshot(weights), snapshot(buffers), None if correction is None else snapshot(correction))
@@ -62,6 +64,8 @@ class Hooks:
             return self.strategy.weight(self.server, client)
 
     def traffic(self, client: int, down: int, up: int) -> tuple[int, int]:
+        if "traffic" not in self._overridden:
+            return down, up
         with self._calling("traffic", client, self._state.current_round.sent[client]):
             return self.strategy.traffic(client, down, up)
 

@@ -19,12 +19,17 @@ export FEDLOOM_HOME=$PWD/disk/home PREFECT_HOME=$PWD/disk/home/prefect
 exec "$@"
 """
 FILLING = """
-import contextlib, fedloom
+import contextlib, sqlite3, fedloom
 
 class Filling(fedloom.Strategy):
     schedule = fedloom.InRounds(1.0)
 
     def on_round_end(self, server):
+        # Or Prefect's next writes might fit in the room that its log of changes already has.
+        with contextlib.suppress(sqlite3.Error):
+            database = sqlite3.connect("file:disk/home/prefect/prefect.db?mode=rw", uri=True, timeout=30)
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            database.close()
         with contextlib.suppress(OSError), open("disk/filler", "ab", buffering=0) as filler:
             while True:
                 filler.write(bytes(4096))
