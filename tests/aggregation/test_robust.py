@@ -144,6 +144,7 @@ def test_centered_clipping_by_hand():
     ],
     ids=str,
 )
+@pytest.mark.system
 def test_each_rule_withstands_what_ruins_the_mean(strategy):
     attacked = {"strategy": strategy, "attack": {"type": "sign_flip", "scale": 10}, "stop.rounds": 4}
     mean, *robust = (

@@ -94,6 +94,7 @@ def good_enough():
 
 
 @every_strategy
+@pytest.mark.system
 def test_it_learns(name):
     result = simulate(STRATEGIES[name], 20)
     assert accuracy(learnt(name, result)) > good_enough() > 0.8
@@ -198,6 +199,7 @@ def test_memory_follows_the_clients_in_flight_and_not_the_rounds(name):
 
 
 @every_strategy
+@pytest.mark.system
 def test_it_ends_when_every_upload_is_nan(name, caplog):
     overrides = {"stop": {"rounds": None, "sim_time_s": 1e9}}
     run = tiny.start(experiment(STRATEGIES[name], 1, overrides, broken=list(range(6))))
@@ -208,6 +210,7 @@ def test_it_ends_when_every_upload_is_nan(name, caplog):
 
 
 @pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "Centralized"])
+@pytest.mark.system
 def test_it_says_so_when_no_client_can_reply(name, tmp_path):
     with pytest.raises(fedloom.InputError, match="no client could reply"):
         simulate(STRATEGIES[name], 3, {"devices.dropout_rate": 1})

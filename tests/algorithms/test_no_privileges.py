@@ -19,7 +19,11 @@ from tests.algorithms.test_contract import STRATEGIES
 FEDAVG = {"fraction_of_clients_per_round": 0.5}
 BUILT_IN_STRATEGIES = {name: ({"strategy": each}) for name, each in STRATEGIES.items() if name != "python"} | {
     "FedAvg over all": {"strategy": FEDAVG | {"average_over": "all"}},
-    "FedAvg under central privacy": {"strategy": FEDAVG, "privacy": {"type": "central", "noise_multiplier": 1}},
+    "FedAvg under central privacy": {
+        "strategy": FEDAVG,
+        "privacy": {"type": "central", "noise_multiplier": 1},
+        "data.server": None,
+    },
     "FedAvg on the parameter server": {"strategy": FEDAVG, "server.shards": 2},
     "Decentralized with masks": {"strategy": {"type": "Decentralized"}, "aggregation": "secure"},
     "IFCA with newcomers": {"strategy": {"type": "IFCA"}, "data.unseen_clients": 0.2, "data.test_set": "matched"},

@@ -197,6 +197,7 @@ def test_a_copy_runs_in_place_of_the_files_and_leaves_the_edited_modules_behind(
     assert width(options(lab)) == 6
 
 
+@pytest.mark.system
 def test_a_worker_runs_the_drivers_version_whatever_it_has_imported(lab):
     lab.write({"answers.py": "def answer():\n    from LAB import layers\n    return layers.WIDTH"})
     reference = f"{lab.name}.answers:answer"

@@ -57,6 +57,7 @@ def test_a_slip_among_numbered_users_is_named(tmp_path):
     assert "'#REF!'" in load(ratings(tmp_path, RATINGS + "#REF!::01::5::1")).notes[0]
 
 
+@pytest.mark.system
 def test_real_movietweetings(real_data):
     shards = load({"type": "interactions", "path": real_data / "movietweetings_100k/ratings.dat"})
     assert (shards.clients, len(shards.train) + len(shards.test)) == (16_554, 100_000)

@@ -122,6 +122,7 @@ def test_the_stream_agrees_with_json_and_notices_a_cut_anywhere(tmp_path):
             walk(text[:end])
 
 
+@pytest.mark.system
 def test_memory_follows_the_arrays_even_for_one_large_user(tmp_path):
     rows = np.random.default_rng(0).normal(size=(10_000, 50))
     source = leaf(tmp_path, {"a.json": leaf_json({"u": (rows.tolist(), [0, 1] * 5000)})})
@@ -133,6 +134,7 @@ def test_memory_follows_the_arrays_even_for_one_large_user(tmp_path):
     assert peak < 0.7 * (tmp_path / "a.json").stat().st_size
 
 
+@pytest.mark.system
 def test_leafs_own_files_hold_the_rows_that_we_generate(real_data):
     files = load({"type": "leaf", "path": real_data / "leaf_synthetic"})
     generated = load({"type": "leaf_synthetic", "users": 100}, test_split=0.1)

@@ -15,6 +15,8 @@ from fedloom.training.layout import weights_sha256
 from tests import tiny
 from tests.model_stores.support import GROUPS, TOWERS, USERS, VOCABULARY, experiment, simulate
 
+pytestmark = pytest.mark.system
+
 HALF = {"strategy.fraction_of_clients_per_round": 0.5}
 RUNS = {
     "plain SGD": ({}, {}),
@@ -48,7 +50,6 @@ def test_shards_equal_the_dense_run_within_rounding(name):
 
 
 @pytest.mark.parametrize("overrides", [GROUPS, TOWERS | {"server.optimizer": "adam"}], ids=["groups", "towers"])
-@pytest.mark.system
 def test_any_number_of_shards_gives_the_same_bits(overrides):
     first, *others = (simulate(overrides, shards) for shards in (1, 2, 5, VOCABULARY + 1))
     for other in others:

@@ -33,6 +33,7 @@ def test_it_takes_only_ids():
         fedloom.simulate(tiny.experiment({"model": "wide_and_deep"}))
 
 
+@pytest.mark.system
 def test_the_movies_example_beats_the_global_mean_on_a_slice(real_data, tmp_path):
     lines = (real_data / "movietweetings_100k/ratings.dat").read_text().splitlines(keepends=True)
     (tmp_path / "ratings.dat").write_text("".join(lines[:6000]))

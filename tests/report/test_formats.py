@@ -17,6 +17,8 @@ from fedloom.report.plots import sweep as plots
 from fedloom.report.tables import results
 from tests.report.fake_results import run, setting, validated
 
+pytestmark = pytest.mark.system
+
 NAMES = [
     "<b>R&D</b> <img src=x>",
     "[bold]a[/b] :smile:",
@@ -53,7 +55,6 @@ def rendered(report):
     return files.render(report)
 
 
-@pytest.mark.system
 def test_the_page_is_self_contained_and_names_stay_text(report, rendered):
     page = Page(rendered["report.html"].decode())
     assert {*NAMES, report.name, "diverged"} <= set(page.texts)

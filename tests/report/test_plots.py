@@ -141,6 +141,7 @@ def png(figure):
     return file.getvalue()
 
 
+@pytest.mark.system
 def test_a_reused_figure_keeps_nothing_of_the_plot_before(run, result):
     y = np.arange(1005) % 3
     lopsided = with_targets(run.shards, "classification", 3, y, [1000, 5], ("a long name of a class", "b", "c"))

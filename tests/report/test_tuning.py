@@ -38,6 +38,7 @@ def test_a_winner_is_at_the_edge_in_the_outer_tenth_or_if_no_trial_lay_beyond(ra
     assert search(range_, *values).edge(RATE) == edge
 
 
+@pytest.mark.system
 def test_the_report_gives_the_winners_their_warnings_and_every_trial():
     models = Range("choice", [{"type": "mlp", "hidden": [8]}, "linear"])
     report = Report(

@@ -80,6 +80,7 @@ def test_a_refused_request_is_no_outage_and_names_its_cause(endpoint, answer):
 
 
 @pytest.mark.parametrize("answer", [error(500, "InternalError"), error(502, "XUnheardOf")])
+@pytest.mark.system
 def test_a_servers_own_error_is_an_outage_on_any_system_and_names_its_cause(endpoint, monkeypatch, answer):
     endpoint(lambda _: answer)
     monkeypatch.delattr(errno, "EREMOTEIO", raising=False)  # as on macOS

@@ -82,6 +82,7 @@ def test_a_missing_bucket_and_wrong_keys_are_not_waited_for(monkeypatch):
     filesystem(store.url).clear_instance_cache()
 
 
+@pytest.mark.system
 def test_an_outage_is_waited_out_for_as_long_as_asked(s3, monkeypatch):  # noqa: F811
     store = Store.at(s3.bucket())
     store.write("before", b"1")

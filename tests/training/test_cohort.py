@@ -126,6 +126,7 @@ def weighted(outputs, targets):
 
 
 @pytest.mark.parametrize("seed", range(80))
+@pytest.mark.system
 def test_a_random_module_trains_as_in_the_plain_loop(seed, monkeypatch):
     monkeypatch.setattr("fedloom.training.vectorized._PLAIN_STEPS_PER_CALL", 0)
     choose, spec = random.Random(seed).choice, SPECS[seed % len(SPECS)]

@@ -158,6 +158,7 @@ def by_plain_pytorch(build, run, task):
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 @pytest.mark.parametrize("seed", range(3 * len(LAYERS)))
+@pytest.mark.system
 def test_one_clients_round_is_plain_pytorchs(seed, monkeypatch):
     monkeypatch.setattr("fedloom.training.vectorized._PLAIN_STEPS_PER_CALL", 0)
     names, build = random_model(seed)
