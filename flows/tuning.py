@@ -8,6 +8,7 @@ from collections.abc import Callable
 from mlflow.entities import Run as MlflowRun
 from prefect import get_run_logger
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import RunError, plural
 from fedloom.flows.cells import CellRun, job_for, run_and_record
 from fedloom.report.comparison import ENDED
@@ -133,7 +134,7 @@ class Tuner:
         tags = self._tracked.tags(trial.cell, self._identity(trial), self.searches.index(search), self._view)
         return tags | {SWEEP: self._name, SETTING: search.setting.name, TRIAL: str(trial.number)}
 
-    @functools.cached_property
+    @cached_property
     def _view(self) -> str:
         """The name of the view in MLflow that compares these trials. On first use it is saved, and linked to."""
         first = [self._identity(search.trials[0]) for search in self.searches if search.trials]

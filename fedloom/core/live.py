@@ -25,6 +25,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from fedloom.core import reads
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.core.object_hash import ObjectHash
 
@@ -52,7 +53,7 @@ class Live(str):
     def functions(self) -> set[reads.Function]:
         return set(map(reads.Function.of, self.code))
 
-    @functools.cached_property
+    @cached_property
     def outline(self) -> str:
         """A hash of the object without its tensors' values, which is the same for a module with other weights."""
         return ObjectHash(self.value, with_tensors=False).hexdigest

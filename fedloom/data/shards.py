@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array
 from fedloom.data.io.files import build_once, cache_folder

@@ -1,11 +1,11 @@
 """Simulated time, in integer microseconds: who is busy, who is free, and what happens next."""
 
-import functools
 import heapq
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import RunError
 from fedloom.core.messages import ClientTask
 from fedloom.core.numeric import Array
@@ -111,7 +111,7 @@ class Clock:
             drawn |= dict.fromkeys(np.searchsorted(self._row_ends, rows, side="right").tolist())
         return list(drawn)
 
-    @functools.cached_property
+    @cached_property
     def _row_ends(self) -> Array:
         return self.examples.cumsum()
 

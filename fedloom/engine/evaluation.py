@@ -1,12 +1,12 @@
 """Scoring whole models on all the held-out rows: the global model, and each peer's."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedloom.core.caching import cached_property
 from fedloom.core.executor import Handle
 from fedloom.core.messages import FlatModel
 from fedloom.core.numeric import Array
@@ -154,7 +154,7 @@ class Evaluator:
         right = np.bincount(owner[part] - first, count[part] * by_label[label[part]], stop - first)
         return np.asarray(right / np.bincount(owner[part] - first, count[part], stop - first))
 
-    @functools.cached_property
+    @cached_property
     def _label_mixes(self) -> tuple[Array, Array, Array]:
         """Each pair of a client and a label that it trains on and the test set has, with its number of examples."""
         train = self._shards.train

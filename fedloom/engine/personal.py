@@ -1,7 +1,6 @@
 """Scoring by client: each client's personal model on its own rows, and clients that took no part in training."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.core.executor import Handle
 from fedloom.core.large_arrays import is_large
@@ -110,14 +110,14 @@ class PersonalModels:
         has_backdoor = "test" in splits and BACKDOOR in self._context.held_out
         return [*splits, BACKDOOR] if has_backdoor else splits
 
-    @functools.cached_property
+    @cached_property
     def _unseen_splits(self) -> list[str]:
         unseen = self._context.shards.unseen
         # A newcomer's local tensors have their first values, and it would not use such a model as it is.
         is_untrained = self._context.architecture.roles.local and not self._adapts
         return self._own_splits(unseen) if unseen and not is_untrained else []
 
-    @functools.cached_property
+    @cached_property
     def _by_client_metrics(self) -> dict[str, bool | None]:
         """The metrics that each client gets, the task's usual one and the main one, each with its direction."""
         if not self._splits:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import nn
 from fedloom.aggregation.attacks.base import Attack
 from fedloom.aggregation.attacks.stage import build_attack
 from fedloom.core import user_code
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import RunError
 from fedloom.core.messages import ClientResult, ClientTask, FlatModel
 from fedloom.core.numeric import Array

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.core import user_code
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError, first_few
 from fedloom.core.messages import ClientTask, FlatModel, Trained
 from fedloom.core.numeric import Array

@@ -1,12 +1,12 @@
 """The small values from which the driver and each worker build the same run."""
 
 import dataclasses
-from functools import cached_property
 from typing import Any, Protocol
 
 from fedloom.aggregation.pipeline import StageOptions
 from fedloom.aggregation.server_step import ServerOptions
 from fedloom.aggregation.stage import RunPlan
+from fedloom.core.caching import cached_property
 from fedloom.data.options import DataOptions
 from fedloom.data.shards import Shards, open_shards
 from fedloom.storage.store import Store

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedloom.aggregation.pipeline import Pipeline
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import first_few
 from fedloom.core.messages import ClientTask, FlatModel
 from fedloom.core.numeric import Array

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from fedloom.core.caching import cached_property
 from fedloom.core.numeric import Array
 from fedloom.options.columns import has_personal_models, reads_test_rows, score_of, used_column
 from fedloom.options.report import ReportOptions

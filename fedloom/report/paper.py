@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import first_few, suggestion
 from fedloom.options.report import TO_TARGET
 from fedloom.report import budgets, captions

@@ -3,12 +3,12 @@
 import contextlib
 import os
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from fedloom.core import live
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.data import preparation
 from fedloom.data.shards import MANIFEST, Shards, open_shards

@@ -1,7 +1,6 @@
 """A sweep's plan: variants × grid, expanded into settings, each a validated experiment and a row of the table."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import math
@@ -10,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError, suggestion
 from fedloom.core.randomness import stream
 from fedloom.options.experiment import Experiment, flatten
@@ -80,7 +80,7 @@ class Plan:
     def tunes(self) -> bool:
         return any(setting.ranges for setting in self.settings)
 
-    @functools.cached_property
+    @cached_property
     def criteria(self) -> Criteria:
         return Criteria(MainScores.of(setting.experiment for setting in self.settings), self.report, self.target)
 

@@ -4,13 +4,13 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.core.large_arrays import hand_back_freed_memory, is_large
 from fedloom.core.numeric import Array

@@ -1,12 +1,12 @@
 """A task as a client method sees it. This is public, as `fedloom.LocalTask`."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.core.messages import ClientResult, ClientTask, Used
 from fedloom.core.numeric import Array

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedloom.core.caching import cached_property
 from fedloom.core.messages import ClientTask, Trained
 from fedloom.core.numeric import Array
 from fedloom.data.normalization import Normalization

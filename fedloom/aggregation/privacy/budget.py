@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
 
 import numpy as np
 
 from fedloom.aggregation.privacy.accountant import Exposure, epsilon, least_multiplier
 from fedloom.aggregation.privacy.options import LocalPrivacy, NoisySum
 from fedloom.aggregation.stage import RunPlan, Stage, State
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array
 

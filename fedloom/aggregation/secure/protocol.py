@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from fedloom.aggregation.aggregators import NothingToReport
 from fedloom.aggregation.secure.primitives import KEY_BYTES, TAG_BYTES, KeyPair, add_mask, decrypt, encrypt
 from fedloom.aggregation.secure.shamir import SHARE_BYTES, SharedSecret, reconstruct
+from fedloom.core.caching import cached_property
 from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream
 
@@ -32,7 +33,7 @@ class RoundSetup:
     seed: int
     round: int
 
-    @functools.cached_property
+    @cached_property
     def _positions(self) -> dict[int, int]:
         return {client: position for position, client in enumerate(self.ring)}
 

@@ -5,12 +5,12 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError, first_few, suggestion
 from fedloom.data.huggingface.hub import import_datasets
 from fedloom.data.io import limits

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
+from fedloom.core.caching import cached_property
 from fedloom.core.environment import home, make_folder
 from fedloom.core.errors import InputError, explain_full_disk, first_few
 from fedloom.core.text import as_text, encoding_of

@@ -1,12 +1,12 @@
 """A round's sum of updates, on the driver."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedloom.aggregation.aggregators import Aggregator, NothingToReport
 from fedloom.aggregation.pipeline import Pipeline
+from fedloom.core.caching import cached_property
 from fedloom.core.errors import InputError
 from fedloom.core.numeric import Array, read_only
 from fedloom.core.state import RunState

@@ -4,13 +4,13 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from fedloom.aggregation.server_step import optimizers_by_parameter
+from fedloom.core.caching import cached_property
 from fedloom.core.messages import EMPTY, ClientResult, ClientTask, FlatModel
 from fedloom.core.numeric import Array
 from fedloom.core.randomness import stream

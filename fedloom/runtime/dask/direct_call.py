@@ -6,7 +6,6 @@ A direct call has none of Dask's safety, so one that fails is made again as a ta
 """
 
 import contextlib
-import functools
 import itertools
 import logging
 import pickle
@@ -23,6 +22,7 @@ from distributed import Client, Worker
 from distributed.protocol.pickle import dumps
 
 import fedloom.runtime.dask.unix_sockets  # noqa: F401  # Our own workers have such addresses.
+from fedloom.core.caching import cached_property
 from fedloom.core.large_arrays import Parcel, temporary_folder
 from fedloom.runtime.addresses import UNIX
 
@@ -53,7 +53,7 @@ class DirectCall(Generic[T]):
         self._reply.exception()  # It waits here, since in Python 3.11 all calls share the cached property's lock.
         return self._result
 
-    @functools.cached_property
+    @cached_property
     def _result(self) -> T:
         error = self._reply.exception()
         if error:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor
 
+from fedloom.core.caching import cached_property
 from fedloom.training.cohort import channels, kernels
 from fedloom.training.cohort.kernels import Kernel
 
